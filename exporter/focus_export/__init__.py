@@ -1,0 +1,6 @@
+"""Turn checkpoints into engine folders, and check them against their source."""
+
+import os
+
+# The hub client reads this when it is first imported.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

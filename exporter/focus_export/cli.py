@@ -1,0 +1,138 @@
+"""The `focus-export` command. torch is imported only once the arguments are known to be sound."""
+
+import argparse
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import get_args
+
+from focus_export.families import DEFAULT_MODELS
+from focus_runtime import commands
+from focus_runtime.cli import summary
+from focus_runtime.manifest import Target
+
+
+def export(arguments: argparse.Namespace) -> None:
+    from focus_export.export import export
+
+    exported = export(
+        arguments.family,
+        arguments.out,
+        model=arguments.model,
+        target=None if arguments.target == "auto" else arguments.target,
+        precision=arguments.precision,
+        ratio=arguments.ratio,
+        source_layers=arguments.source_layers,
+        focus_layers=arguments.focus_layers,
+        images=arguments.images,
+        max_tiles=arguments.max_tiles,
+        max_batch=arguments.max_batch,
+        verify=arguments.verify,
+    )
+    lines = [f"Wrote {arguments.out}", summary(exported.manifest)]
+    lines.append(str(exported.verification or "Not verified. Run `focus-export verify`."))
+    commands.report(arguments, exported, "\n".join(lines))
+
+
+def verify(arguments: argparse.Namespace) -> int:
+    from focus_export.verify import verify
+
+    report = verify(
+        arguments.folder, arguments.images, model=arguments.model, backend=arguments.backend
+    )
+    commands.report(arguments, report, str(report))
+    return 0 if report.passed else 1
+
+
+def describe(arguments: argparse.Namespace) -> None:
+    from focus_export.describe import describe
+
+    answers = describe(
+        arguments.folder,
+        arguments.image,
+        arguments.prompt,
+        max_new_tokens=arguments.max_new_tokens,
+        ratio=arguments.ratio,
+        model=arguments.model,
+        backend=arguments.backend,
+    )
+    commands.report(arguments, answers, str(answers))
+
+
+def layer_range(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d+)(?:-(\d+))?", text.strip())):
+        raise argparse.ArgumentTypeError(f"give layers as FIRST-LAST, such as 6-10, not {text!r}")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"give a whole number from 1, not {text!r}")
+    return int(text)
+
+
+def add_export_options(command: argparse.ArgumentParser, family: str) -> None:
+    command.set_defaults(family=family)
+    add = command.add_argument
+    add("--out", type=Path, required=True, metavar="DIR", help="the engine folder to write")
+    add("--model", metavar="ID|DIR", help=f"default: {DEFAULT_MODELS[family]}")
+    add(
+        "--target",
+        choices=("auto", *get_args(Target)),
+        default="auto",
+        help="default: the fastest that this machine runs",
+    )
+    add(
+        "--precision",
+        choices=("fp32", "fp16", "bf16"),
+        help="default: fp16 on a GPU; on a CPU, bf16 where it has that and otherwise fp32",
+    )
+    commands.add_ratio(command)
+    add("--source-layers", type=layer_range, metavar="A-B", help="where importance is measured")
+    add("--focus-layers", type=layer_range, metavar="A-B", help="where tokens are hidden")
+    add("--images", type=Path, metavar="DIR", help="also verify and measure ranges on 16 of these")
+    add(
+        "--max-tiles", type=positive, metavar="N", help="per image, overview included; 1: no tiling"
+    )
+    add("--max-batch", type=positive, metavar="N", help="tiles in one run on a GPU")
+    add(
+        "--no-verify", dest="verify", action="store_false", help="skip the check against the source"
+    )
+
+
+def add_source_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("folder", type=Path, metavar="DIR", help="the engine folder")
+    command.add_argument("--model", metavar="ID|DIR", help="the source checkpoint, if it has moved")
+    commands.add_backend(command)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # transformers would report the language model that is left out on purpose.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    parser = argparse.ArgumentParser(
+        prog="focus-export", description="Compile a vision encoder with focus masking."
+    )
+    group = parser.add_subparsers(required=True, metavar="COMMAND")
+    for family in DEFAULT_MODELS:
+        about = f"export a {family} checkpoint's vision encoder and projector"
+        example = f"focus-export {family} --out engine/"
+        add_export_options(commands.add_command(group, family, export, about, example), family)
+
+    about = "compare an engine folder with its source model"
+    example = "focus-export verify engine/ photo.jpg"
+    command = commands.add_command(group, "verify", verify, about, example)
+    add_source_options(command)
+    command.add_argument(
+        "images", nargs="*", type=Path, metavar="IMAGE", help="default: a drawn one"
+    )
+
+    about = "show the language model's answer with and without masking"
+    example = 'focus-export describe engine/ photo.jpg --prompt "Is there a dog?"'
+    command = commands.add_command(group, "describe", describe, about, example)
+    add_source_options(command)
+    command.add_argument("image", type=Path, metavar="IMAGE")
+    command.add_argument("--prompt", default="Describe this image in detail.", metavar="TEXT")
+    command.add_argument("--max-new-tokens", type=positive, default=128, metavar="N")
+    commands.add_ratio(command)
+    return commands.run(parser, argv)

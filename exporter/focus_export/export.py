@@ -1,0 +1,190 @@
+"""From a checkpoint to a verified engine folder."""
+
+import gc
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from PIL import Image
+
+from focus_calibration import choose_recipe
+from focus_export.checkpoint import Checkpoint
+from focus_export.families import DEFAULT_MODELS, get_family
+from focus_export.overflow import find_overflows
+from focus_export.samples import extreme_tiles, images_in
+from focus_export.staging import make_stages, save_graph
+from focus_export.targets import choose_lowering
+from focus_export.tracing import trace
+from focus_export.verify import (
+    Expected,
+    Report,
+    Sample,
+    built_in_sample,
+    compare,
+    expect_all,
+    read_samples,
+)
+from focus_passes import PassError, dpp_graph, set_precision
+from focus_runtime import FocusError, MismatchError, load
+from focus_runtime.build import build_engines
+from focus_runtime.folder import check_replaceable, publishing, record, write_manifest
+from focus_runtime.manifest import (
+    SELECTION,
+    STAGES,
+    Manifest,
+    Precision,
+    Recipe,
+    Shapes,
+    Target,
+    graph_precision,
+    read_manifest,
+)
+from focus_runtime.preprocessing import Preprocessing
+from focus_runtime.probe import write_probe
+from focus_runtime.selection import kept_count
+
+log = logging.getLogger(__name__)
+
+DEFAULT_BATCH = 8
+HALF_TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+
+
+@dataclass(frozen=True)
+class Exported:
+    manifest: Manifest
+    verification: Report | None
+
+
+@dataclass(frozen=True)
+class _Job:
+    checkpoint: Checkpoint
+    processor: Any
+    preprocessing: Preprocessing
+    recipe: Recipe
+    target: Target
+    max_batch: int
+    samples: Sequence[Sample]
+
+
+def export(
+    family: str,
+    out: Path,
+    *,
+    model: str | None = None,
+    target: Target | None = None,
+    precision: Precision | None = None,
+    ratio: float | None = None,
+    source_layers: tuple[int, int] | None = None,
+    focus_layers: tuple[int, int] | None = None,
+    images: Path | None = None,
+    max_tiles: int | None = None,
+    max_batch: int | None = None,
+    verify: bool = True,
+) -> Exported:
+    """Everything that can be refused is refused before any weights are fetched."""
+    check_replaceable(out)
+    lowering = choose_lowering(target, precision)
+    samples = [
+        built_in_sample(),
+        *read_samples(images_in(images) if images else [], every_tile=False),
+    ]
+    checkpoint = Checkpoint(get_family(family), model or DEFAULT_MODELS[family])
+    vision = checkpoint.config.vision_config
+    recipe = choose_recipe(
+        family,
+        vision.num_hidden_layers,
+        checkpoint.family.live_depth(checkpoint.config),
+        source_layers=source_layers,
+        focus_layers=focus_layers,
+        ratio=ratio,
+    )
+    processor = checkpoint.image_processor(max_tiles)
+    preprocessing = _preprocessing(checkpoint, processor)
+    max_batch = max_batch or max(preprocessing.most_tiles(vision.image_size), DEFAULT_BATCH)
+    job = _Job(checkpoint, processor, preprocessing, recipe, lowering.target, max_batch, samples)
+
+    def attempt(precision: Precision) -> Exported:
+        with publishing(out) as folder:
+            expectations = _write_folder(job, precision, folder)
+            gc.collect()  # the source model goes before the engines come
+            if job.target == "tensorrt":
+                build_engines(folder)
+            report = compare(load(folder, lowering.backend), expectations) if verify else None
+            if report:
+                report.require_pass()
+            return Exported(read_manifest(folder), report)
+
+    *preferred, last = lowering.precisions
+    for candidate in preferred:
+        try:
+            return attempt(candidate)
+        except MismatchError as error:
+            log.warning("%s\nThe default precision fails, so exporting in %s.", error, last)
+    return attempt(last)
+
+
+def _preprocessing(checkpoint: Checkpoint, processor: Any) -> Preprocessing:
+    steps = checkpoint.family.steps(processor)
+    side = checkpoint.config.vision_config.image_size
+    tile = steps[-1].apply(Image.new("RGB", (1, 1)), 0)
+    if not processor.do_resize or tile.size != (side, side):
+        raise FocusError(
+            f"The image processor of {checkpoint.model} does not make the {side} px tiles that its "
+            "encoder takes. Check its preprocessor_config.json."
+        )
+    return Preprocessing(steps, int(processor.resample))
+
+
+def _write_folder(job: _Job, precision: Precision, folder: Path) -> list[Expected]:
+    family, vision = job.checkpoint.family, job.checkpoint.config.vision_config
+    log.info("Loading the vision encoder of %s", job.checkpoint.model)
+    model, source = job.checkpoint.load_encoder()
+    expectations = expect_all(family, model, job.processor, job.recipe, job.samples)
+    shapes = Shapes(
+        vision.image_size,
+        vision.patch_size,
+        family.has_cls,
+        vision.hidden_size,
+        *expectations[0].stock.shape[1:],
+        max_batch=job.max_batch,
+    )
+    probe, count = expectations[0], kept_count(job.recipe.ratio, shapes.tokens)
+    slots = probe.slots(count, shapes.has_cls)
+    write_probe(folder, probe.levels[-1:], count, slots[-1:], probe.masked[-1:])
+
+    log.info("Tracing, and applying the passes for target %s", job.target)
+    try:
+        traced = trace(family, model, job.processor)
+        stages = make_stages(
+            traced, job.recipe, has_cls=shapes.has_cls, for_gpu=job.target != "cpu"
+        )
+    except PassError as error:
+        raise FocusError(f"This encoder is not built as a {family.name}'s is. {error}") from error
+    if half := HALF_TYPES.get(graph_precision(job.target, precision)):
+        overflows: list[set[str]] = [set(), set()]  # bf16 has the range of fp32
+        if precision == "fp16":
+            log.info("Measuring activations, to keep in fp32 what would overflow")
+            tiles = [extreme_tiles(shapes.tile_size), *(e.levels[e.chosen] for e in expectations)]
+            overflows = find_overflows(stages, np.concatenate(tiles), folder)
+        for stage, overflowing in zip(stages, overflows, strict=True):
+            set_precision(stage, half, overflowing)
+    for stage, name in zip(stages, STAGES, strict=True):
+        save_graph(stage, folder / name)
+    ir.save(dpp_graph(has_cls=shapes.has_cls), folder / SELECTION)
+
+    manifest = Manifest(
+        family=family.name,
+        source=source,
+        target=job.target,
+        precision=precision,
+        recipe=job.recipe,
+        preprocessing=job.preprocessing,
+        shapes=shapes,
+        files={file.name: record(file) for file in sorted(folder.iterdir())},
+    )
+    write_manifest(folder, manifest)
+    return expectations

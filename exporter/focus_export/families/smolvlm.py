@@ -1,0 +1,60 @@
+"""SmolVLM: a SigLIP tower on square tiles, a pixel shuffle and a linear projector."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from transformers import Idefics3ImageProcessorPil
+
+from focus_export.families.base import Family
+from focus_runtime.preprocessing import Align, Fit, Step, Stretch
+
+TILES_PER_SIDE = 4
+LONGEST_SIDE = 4096  # transformers' own cap
+
+
+class SmolVlm(Family):
+    name = "smolvlm"
+    model_types = ("idefics3", "smolvlm")
+    parts = ("vision_model", "connector")
+    has_cls = False
+
+    def layers(self, model: Any) -> Sequence[Any]:
+        return list(model.vision_model.encoder.layers)
+
+    def embed(self, model: Any, pixel_values: Tensor) -> Tensor:
+        # Tiles are never padded, so positions are 0 to N-1. The tower's own forward derives them
+        # from floats, which goes wrong in half precision.
+        tower = model.vision_model
+        patches = tower.embeddings.patch_embedding(pixel_values).flatten(2).transpose(1, 2)
+        hidden = tower.encoder(patches + tower.embeddings.position_embedding.weight)
+        embeddings: Tensor = model.connector(tower.post_layernorm(hidden.last_hidden_state))
+        return embeddings
+
+    def stock_features(self, model: Any, pixel_values: Tensor) -> Sequence[Tensor]:
+        return list(model.get_image_features(pixel_values[None], return_dict=True).pooler_output)
+
+    def default_processor(self, config: Any) -> Any:
+        side = config.vision_config.image_size
+        return Idefics3ImageProcessorPil(
+            size={"longest_edge": TILES_PER_SIDE * side}, max_image_size={"longest_edge": side}
+        )
+
+    def limit_tiles(self, processor: Any, max_tiles: int) -> None:
+        per_side = math.isqrt(max_tiles - 1)  # one tile is the overview
+        if per_side < 2:
+            processor.do_image_splitting = False
+        else:
+            longest = per_side * processor.max_image_size["longest_edge"]
+            longest = min(longest, processor.size.longest_edge)
+            processor.size = replace(processor.size, longest_edge=longest)
+
+    def steps(self, processor: Any) -> tuple[Step, ...]:
+        side = processor.max_image_size["longest_edge"]
+        fit = Fit(min(processor.size.longest_edge, LONGEST_SIDE))
+        return fit, Align(side) if processor.do_image_splitting else Stretch(side)
+
+
+FAMILY = SmolVlm()

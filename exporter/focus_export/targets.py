@@ -1,0 +1,56 @@
+"""Decide what a folder is lowered for, and refuse early what this machine cannot deliver."""
+
+import logging
+import shutil
+from dataclasses import dataclass
+
+from focus_runtime import UnavailableError
+from focus_runtime.backends.onnxruntime_cuda import check_provider
+from focus_runtime.backends.openvino import check_bf16
+from focus_runtime.build import find_builder
+from focus_runtime.cuda.device import find_gpu
+from focus_runtime.manifest import Precision, Target
+from focus_runtime.tensorrt_library import find_libraries
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Lowering:
+    target: Target
+    precisions: tuple[Precision, ...]  # the first that passes verification is used
+    backend: str  # what verifies the folder on this machine
+
+
+def choose_lowering(target: Target | None, precision: Precision | None) -> Lowering:
+    target = target or _fastest_target()
+    backend: str = target
+    if target == "tensorrt" and find_builder()[1] is None:
+        backend = "cpu"
+    elif target == "cuda":
+        try:
+            check_provider()
+        except UnavailableError as error:
+            raise UnavailableError(
+                f"--target cuda cannot run here. {error} To export for another machine's GPU, use "
+                "--target tensorrt."
+            ) from error
+    elif (target, precision) == ("cpu", "bf16"):
+        check_bf16()
+    default: Precision = "auto" if target == "cpu" else "fp16"
+    return Lowering(target, (precision,) if precision else (default, "fp32"), backend)
+
+
+def _fastest_target() -> Target:
+    try:
+        find_libraries(find_gpu())
+        return "tensorrt"
+    except UnavailableError as error:
+        reason = error
+    try:
+        check_provider()
+        return "cuda"
+    except UnavailableError:
+        if shutil.which("nvidia-smi"):
+            log.warning("Exporting for the CPU, not this machine's GPU. %s", reason)
+    return "cpu"

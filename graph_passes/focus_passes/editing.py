@@ -1,0 +1,95 @@
+"""What the passes share: their error, and a short way to write nodes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass, ShapeInferencePass
+
+from focus_passes.dead_layers import drop_dead_layers
+
+FLOAT = ir.DataType.FLOAT
+
+
+class PassError(ValueError):
+    """A graph lacks what a pass requires."""
+
+    def __init__(self, pass_name: str, reason: str) -> None:
+        super().__init__(f"{pass_name}: {reason}")
+
+
+class Ops:
+    """Appends to a graph: `op.Add(x, 1.0)`. Python floats become fp32 and ints int64 constants."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self.graph = graph
+
+    def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
+        return lambda *inputs, **attributes: self.node(op_type, inputs, attributes).outputs[0]
+
+    def node(
+        self, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any], outputs: int = 1
+    ) -> ir.Node:
+        values = [x if x is None or isinstance(x, ir.Value) else self.constant(x) for x in inputs]
+        return ir.node(op_type, values, attributes, num_outputs=outputs, graph=self.graph)
+
+    def constant(self, data: Any) -> ir.Value:
+        array = np.asarray(data)
+        tensor = ir.tensor(array.astype(np.float32) if array.dtype == np.float64 else array)
+        value = self.node("Constant", [], {"value": tensor}).outputs[0]
+        value.const_value, value.dtype, value.shape = tensor, tensor.dtype, ir.Shape(array.shape)
+        return value
+
+
+def typed(name: str, dtype: ir.DataType, shape: Sequence[Any]) -> ir.Value:
+    """A graph input."""
+    return ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(shape))
+
+
+def add_output(
+    graph: ir.Graph, value: ir.Value, name: str, dtype: ir.DataType, shape: Sequence[Any]
+) -> None:
+    value.name, value.dtype, value.shape = name, dtype, ir.Shape(shape)
+    graph.outputs.append(value)
+
+
+def named(pass_name: str, values: Sequence[ir.Value], name: str) -> ir.Value:
+    for value in values:
+        if value.name == name:
+            return value
+    raise PassError(pass_name, f"the graph has no {name!r}, only {[v.name for v in values]}")
+
+
+def dims(value: ir.Value) -> list[Any]:
+    if value.shape is None:
+        raise PassError("shape inference", f"the shape of {value.name!r} is unknown")
+    return list(value.shape)
+
+
+def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """The node that computes `value`, if it is of one of these types."""
+    node = None if value is None else value.producer()
+    return node if node is not None and node.op_type in op_types else None
+
+
+def operand(node: ir.Node, index: int) -> ir.Value:
+    value = node.inputs[index]
+    if value is None:
+        raise PassError("graph check", f"{node.op_type} node {node.name!r} lacks input {index}")
+    return value
+
+
+def replace(graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
+    """Put a newly built value in the place of `old`, under its name."""
+    new.name, new.type, new.shape = old.name, old.type, old.shape
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    graph.remove(old.producer() or [], safe=True)
+
+
+def finish(model: ir.Model) -> None:
+    """Leave an edited model sorted, without dead nodes, and with every value typed."""
+    model.graph.sort()
+    drop_dead_layers(model)
+    NameFixPass()(model)
+    ShapeInferencePass(strict_mode=True)(model)

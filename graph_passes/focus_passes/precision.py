@@ -1,0 +1,78 @@
+"""Write half precision into the graph, as strongly typed TensorRT needs it.
+
+Matrix products go to half precision, and other nodes follow their inputs. Norms, the residual
+stream that feeds them, the graph's inputs and outputs, and whatever would overflow stay in fp32.
+"""
+
+from collections.abc import Collection
+
+import numpy as np
+import onnx_ir as ir
+
+from focus_passes.editing import FLOAT, Ops, finish
+
+PRODUCTS = {"MatMul", "Gemm", "Conv"}
+NORMS = {"LayerNormalization"}
+FP16_MAX = float(np.finfo(np.float16).max)
+
+
+def set_precision(model: ir.Model, half: ir.DataType, overflowing: Collection[str] = ()) -> None:
+    """Requires an fp32 graph with types. `overflowing` names values too large for `half`."""
+    graph, op = model.graph, Ops(model.graph)
+    converted: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
+
+    def convert(value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        if (value, dtype) not in converted:
+            if value.const_value is None:
+                result = op.Cast(value, to=dtype)
+            else:
+                tensor = _cast_lazily(value.const_value, dtype)
+                result = ir.Value(name=f"{value.name}.{dtype.short_name()}", const_value=tensor)
+                graph.register_initializer(result)
+            result.dtype, result.shape = dtype, value.shape
+            converted[value, dtype] = result
+        return converted[value, dtype]
+
+    for node in list(graph):
+        if node.op_type in ("Cast", "Constant") or node.outputs[0].dtype != FLOAT:
+            continue
+        operands = {
+            index: value
+            for index, value in enumerate(node.inputs)
+            if value is not None and value.dtype in (FLOAT, half)
+        }
+        dtype = FLOAT if _needs_fp32(node, operands.values(), half, overflowing) else half
+        for index, value in operands.items():
+            if value.dtype != dtype:
+                node.replace_input_with(index, convert(value, dtype))
+        for output in node.outputs:
+            if output.dtype == FLOAT:
+                output.dtype = dtype
+
+    for index, output in enumerate(graph.outputs):
+        if output.dtype == half:
+            name, output.name = output.name, f"{output.name}.{half.short_name()}"
+            graph.outputs[index] = convert(output, FLOAT)
+            graph.outputs[index].name = name
+    finish(model)
+
+
+def _needs_fp32(
+    node: ir.Node, operands: Collection[ir.Value], half: ir.DataType, overflowing: Collection[str]
+) -> bool:
+    weights = [value.const_value for value in operands if value.const_value is not None]
+    activations = [value for value in operands if value.const_value is None]
+    if node.op_type in NORMS or any(v.name in overflowing for v in (*activations, *node.outputs)):
+        return True
+    if half == ir.DataType.FLOAT16 and any(np.abs(w.numpy()).max() > FP16_MAX for w in weights):
+        return True
+    if node.op_type in PRODUCTS:
+        return False
+    feeds_norm = any(reader.op_type in NORMS for reader in node.outputs[0].consumers())
+    return feeds_norm or any(value.dtype == FLOAT for value in activations)
+
+
+def _cast_lazily(tensor: ir.TensorProtocol, dtype: ir.DataType) -> ir.LazyTensor:
+    return ir.LazyTensor(
+        lambda: ir.tensor(tensor.numpy().astype(dtype.numpy())), dtype, ir.Shape(tensor.shape.dims)
+    )

@@ -1,0 +1,26 @@
+"""Instrument a graph to report how large its activations get."""
+
+import onnx_ir as ir
+
+from focus_passes.editing import FLOAT, Ops, add_output
+
+
+def tap_ranges(model: ir.Model) -> list[str]:
+    """Adds `ranges`: the largest magnitude in each computed fp32 value. Returns their names."""
+    graph, op = model.graph, Ops(model.graph)
+    names, peaks = [], []
+    for node in list(graph):
+        value = node.outputs[0]
+        if value.dtype != FLOAT or node.op_type == "Constant":
+            continue
+        last = graph[-1]
+        peaks.append(op.ReduceMax(op.Abs(op.Reshape(value, [-1]))))
+        names.append(str(value.name))
+        # Placed right after their source, the taps let a runtime free it at the usual time.
+        taps = []
+        while graph[-1] is not last:
+            taps.append(graph[-1])
+            graph.remove(graph[-1])
+        graph.insert_after(node, reversed(taps))
+    add_output(graph, op.Concat(*peaks, axis=0), "ranges", FLOAT, [len(names)])
+    return names

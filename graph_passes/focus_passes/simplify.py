@@ -1,0 +1,61 @@
+"""Turn a raw trace into a plain graph without copying its weights."""
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import (
+    ClearMetadataAndDocStringPass,
+    IdentityEliminationPass,
+    LiftConstantsToInitializersPass,
+)
+from onnxscript.optimizer import fold_constants
+
+from focus_passes.editing import Ops, dims, finish, operand
+
+
+def simplify(model: ir.Model) -> None:
+    """Ensures that weights feed their MatMul directly, and that reshapes have constant targets.
+
+    A reshape that reads the batch size from the pixels would tie stage 2 to stage 1's input.
+    """
+    # A trace's metadata holds stack traces, with the paths of the machine that made it.
+    ClearMetadataAndDocStringPass()(model)
+    fold_constants(model, should_fold=lambda node: False if node.op_type == "Transpose" else None)
+    LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    IdentityEliminationPass()(model)
+    finish(model)
+    for node in list(model.graph):
+        if node.op_type == "Transpose" and operand(node, 0).const_value is not None:
+            _transpose_lazily(model.graph, node)
+        elif node.op_type == "Reshape":
+            _fix_target(model.graph, node)
+    finish(model)
+
+
+def _transpose_lazily(graph: ir.Graph, node: ir.Node) -> None:
+    """The copy is made when the weight is written, so only one exists at a time."""
+    source, result = operand(node, 0), node.outputs[0]
+    weight, order = source.const_value, node.attributes.get_ints("perm")
+    assert weight is not None
+    tensor = ir.LazyTensor(
+        lambda: ir.tensor(np.ascontiguousarray(weight.numpy().transpose(order))),
+        weight.dtype,
+        ir.Shape(dims(result)),
+    )
+    value = ir.Value(
+        name=f"{source.name}.{result.name}",
+        const_value=tensor,
+        type=result.type,
+        shape=result.shape,
+    )
+    graph.register_initializer(value)
+    result.replace_all_uses_with(value)
+
+
+def _fix_target(graph: ir.Graph, node: ir.Node) -> None:
+    shape = node.outputs[0].shape
+    if shape is None:
+        return
+    target = [dim if isinstance(dim, int) else -1 for dim in shape]
+    if target.count(-1) == 1:
+        node.replace_input_with(1, Ops(graph).constant(target))
+        node.attributes.pop("allowzero", None)

@@ -1,0 +1,20 @@
+"""Run engine folders. Needs neither torch nor transformers."""
+
+import os
+
+from focus_runtime.engine import Engine, Result, load
+from focus_runtime.errors import BatchError, FocusError, ImageError, MismatchError, UnavailableError
+
+# ONNX Runtime reads this when it is first imported, which nothing above has done.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+__all__ = [
+    "BatchError",
+    "Engine",
+    "FocusError",
+    "ImageError",
+    "MismatchError",
+    "Result",
+    "UnavailableError",
+    "load",
+]

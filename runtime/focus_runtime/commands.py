@@ -1,0 +1,69 @@
+"""What `focus-run` and `focus-export` share: parsers, progress on stderr, errors without traces."""
+
+import argparse
+import logging
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from focus_runtime.backends import BACKENDS
+from focus_runtime.errors import FocusError
+
+Command = Callable[[argparse.Namespace], int | None]
+INTERRUPTED = 130
+
+
+def add_command(
+    commands: Any, name: str, run: Command, summary: str, example: str
+) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name,
+        help=summary,
+        description=summary,
+        epilog=f"example:\n  {example}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_backend(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--backend", choices=BACKENDS, default="auto", help="default: the fastest that is present"
+    )
+
+
+def add_ratio(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ratio", type=float, help="the share of tokens to hide, 0 to 1 (default: the recipe's)"
+    )
+
+
+def report(arguments: argparse.Namespace, data: object, text: str) -> None:
+    print(msgspec.json.encode(data).decode() if arguments.json else text)
+
+
+def run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
+    arguments = parser.parse_args(argv)
+    handler = logging.StreamHandler()
+    loggers = [logging.getLogger(package) for package in ("focus_runtime", "focus_export")]
+    for logger in loggers:
+        logger.setLevel(logging.INFO)
+        logger.addHandler(handler)
+    # A plain kill then unwinds as Ctrl-C does, which removes what is half written.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return arguments.run(arguments) or 0
+    except (FocusError, OSError) as error:
+        print(f"{parser.prog}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        for logger in loggers:
+            logger.removeHandler(handler)

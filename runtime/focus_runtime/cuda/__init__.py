@@ -1,0 +1,1 @@
+"""The CUDA driver and the selection kernel, shared by the GPU backends."""

@@ -1,0 +1,100 @@
+"""Open an engine folder and check its files; publish a new one."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from focus_runtime import cache
+from focus_runtime.errors import FocusError
+from focus_runtime.files import beside, replacing
+from focus_runtime.manifest import MANIFEST, FileRecord, Manifest, read_manifest
+
+
+@dataclass(frozen=True)
+class Folder:
+    """An engine folder whose files match its manifest."""
+
+    path: Path
+    manifest: Manifest
+
+
+def open_folder(path: str | os.PathLike[str]) -> Folder:
+    folder = Path(path)
+    manifest = read_manifest(folder)
+    for name, expected in manifest.files.items():
+        file = folder / name
+        if not file.is_file():
+            raise FocusError(
+                f"{file} is missing. Copy the whole engine folder, or export it again."
+            )
+        if file.stat().st_size != expected.size or record(file) != expected:
+            raise FocusError(
+                f"{file} is damaged: it does not match its checksum. Copy or export the folder again."
+            )
+    return Folder(folder, manifest)
+
+
+def record(file: Path) -> FileRecord:
+    """A file is read again only when its identity, size or times have changed."""
+    stat = file.stat()
+    key = ("sha256", stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    digest = cache.recall(key)
+    if not digest:
+        sha256 = hashlib.sha256()
+        with file.open("rb") as stream:
+            while block := stream.read(1 << 20):
+                sha256.update(block)
+        digest = sha256.digest()
+        cache.remember(key, digest)
+    return FileRecord(stat.st_size, digest.hex())
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    with replacing(folder / MANIFEST) as partial:
+        partial.write_bytes(manifest.to_json())
+
+
+@contextmanager
+def publishing(out: Path) -> Iterator[Path]:
+    """Yields an empty folder, which takes the place of `out` if the block succeeds."""
+    out = out.resolve()
+    check_replaceable(out)
+    partial, earlier = beside(out, "partial"), beside(out, "earlier")
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        check_replaceable(out)
+        if out.exists():
+            out.rename(earlier)
+        partial.rename(out)
+    finally:
+        if earlier.exists() and not out.exists():
+            earlier.rename(out)
+        shutil.rmtree(partial, ignore_errors=True)
+        shutil.rmtree(earlier, ignore_errors=True)
+
+
+def check_replaceable(out: Path) -> None:
+    """`out` may be absent, empty, or an engine folder with nothing added."""
+    if not out.exists():
+        return
+    if not out.is_dir():
+        raise FocusError(f"{out} is a file. Give --out a new folder.")
+    if os.path.ismount(out) or out.samefile("."):
+        raise FocusError(
+            f"{out} cannot be swapped for a new folder while it is mounted or current. "
+            f"Give --out a folder inside it, such as {out / 'engine'}."
+        )
+    try:
+        ours = {MANIFEST, *read_manifest(out).files}
+    except FocusError:
+        ours = set()
+    if others := sorted(entry.name for entry in out.iterdir() if entry.name not in ours):
+        raise FocusError(
+            f"{out} holds {others[0]}, which is not part of an engine folder, so it was left as it "
+            "is. Give --out a new or empty folder."
+        )

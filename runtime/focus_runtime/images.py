@@ -1,0 +1,72 @@
+"""Read what users bring as the upright RGB picture that they see."""
+
+import os
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from focus_runtime.errors import ImageError
+
+ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
+
+# Not every format that Pillow knows: EPS, for one, would hand the file to Ghostscript.
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
+
+
+def read_image(image: ImageLike) -> Image.Image:
+    if isinstance(image, np.ndarray):
+        return _to_rgb(_from_array(image))
+    if not isinstance(image, str | os.PathLike | Image.Image):
+        raise ImageError(
+            f"An image is a path, PIL image or uint8 array, not {type(image).__name__}."
+        )
+    name = getattr(image, "filename", "") if isinstance(image, Image.Image) else os.fspath(image)
+    try:
+        if isinstance(image, Image.Image):
+            return _to_rgb(ImageOps.exif_transpose(image))
+        with open(name, "rb") as stream:
+            opened = Image.open(stream, formats=FORMATS)
+            ImageOps.exif_transpose(opened, in_place=True)
+            return _to_rgb(opened)
+    except UnidentifiedImageError as error:
+        reason = (
+            "it is empty" if not os.path.getsize(name) else f"it is none of {', '.join(FORMATS)}"
+        )
+        raise ImageError(f"Cannot read {name}: {reason}.") from error
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        reason = getattr(error, "strerror", None) or str(error).rstrip(".")
+        raise ImageError(f"Cannot read {name or 'the image'}: {reason}.") from error
+
+
+def _from_array(array: np.ndarray) -> Image.Image:
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    laid_out = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))
+    if array.dtype != np.uint8 or not laid_out or not array.size:
+        raise ImageError(
+            "An image array is uint8, [height, width] or [height, width, 3 or 4] in RGB order. "
+            f"This one is {array.dtype} {list(array.shape)}."
+        )
+    return Image.fromarray(array)
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if 0 in image.size:
+        raise ValueError("it has no pixels")
+    if image.mode.startswith(("I", "F")):
+        image = _to_eight_bits(image)
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips 16-bit grey at 255."""
+    levels = np.asarray(image)
+    if image.mode == "F" or levels.min() < 0 or levels.max() > 65535:
+        raise ValueError("its 32-bit values have no fixed range; save it with 8 or 16 bits")
+    grey = np.rint(levels / 257).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[levels == image.info["transparency"]] = 255
+    return Image.fromarray(grey)

@@ -1,0 +1,60 @@
+"""Pillow's resize, to the same bits, on every core. On a GPU it takes longer than the encoder."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+from PIL import Image
+
+Size = tuple[int, int]  # width, height
+Box = tuple[int, int, int, int]
+
+MAX_THREADS = 8
+PIXELS_PER_THREAD = 200_000  # below this, a thread costs more than it saves
+SLENDER = 100  # beyond this aspect ratio Pillow may swap its two passes
+
+
+def resize(image: Image.Image, size: Size, resample: int, crop: Box | None = None) -> Image.Image:
+    """Equal to `image.resize(size, resample).crop(crop)`.
+
+    Pillow resizes the rows, rounds to 8 bits, then resizes the columns. Each row or column is
+    independent, so strips of them can be done apart, and columns outside `crop` not at all.
+    """
+    left, top, right, bottom = crop or (0, 0, *size)
+    if image.height > SLENDER * image.width:
+        return image.resize(size, resample).crop((left, top, right, bottom))
+    image = _one_pass(image, (size[0], image.height), resample)
+    if crop:
+        image = image.crop((left, 0, right, image.height))
+    image = _one_pass(image, (image.width, size[1]), resample)
+    return image.crop((0, top, image.width, bottom)) if crop else image
+
+
+def _one_pass(image: Image.Image, size: Size, resample: int) -> Image.Image:
+    if size == image.size:
+        return image
+    along_rows = size[1] == image.height
+    lines = image.height if along_rows else image.width
+    work = max(size[0] * size[1], image.width * image.height)
+    threads = min(_cores(), MAX_THREADS, work // PIXELS_PER_THREAD, lines)
+    if threads < 2:
+        return image.resize(size, resample)
+    result = Image.new("RGB", size, None)
+
+    def resize_strip(bounds: tuple[int, int]) -> None:
+        start, end = bounds
+        if along_rows:  # an axis that keeps its size is not resampled, so the box is a plain crop
+            strip = image.resize((size[0], end - start), resample, (0, start, image.width, end))
+        else:
+            strip = image.crop((start, 0, end, image.height)).resize(
+                (end - start, size[1]), resample
+            )
+        result.paste(strip, (0, start) if along_rows else (start, 0))
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(resize_strip, pairwise(lines * n // threads for n in range(threads + 1))))
+    return result
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
