@@ -78,8 +78,9 @@ class Checkpoint:
             setattr(config.text_config, f"{token}_token_id", None)
         tensors = dict(self._tensors())
         source = Source(self.model, self.revision, _fingerprint(tensors))
+        model_class: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
         with self._loading(self.model):
-            model, report = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].from_pretrained(
+            model, report = model_class.from_pretrained(
                 None,
                 config=config,
                 state_dict=tensors,

@@ -117,9 +117,7 @@ def prompt_ids(processor: Any, image: Image.Image, prompt: str) -> list[int]:
 
 def _processor(checkpoint: Checkpoint, max_tiles: int) -> Any:
     if not any(map(checkpoint.file, TOKENIZER_FILES)):
-        raise FocusError(
-            f"{checkpoint.model} has no tokenizer. Give --model the whole checkpoint to describe with."
-        )
+        raise FocusError(f"{checkpoint.model} has no tokenizer. Give --model the whole checkpoint.")
     processor = checkpoint.pretrained(AutoProcessor)
     if not getattr(processor, "chat_template", None):
         raise FocusError(f"{checkpoint.model} has no chat template. Add its chat_template.json.")

@@ -145,11 +145,12 @@ def _write_folder(job: _Job, precision: Precision, folder: Path) -> list[Expecte
     model, source = job.checkpoint.load_encoder()
     expectations = expect_all(family, model, job.processor, job.recipe, job.samples)
     shapes = Shapes(
-        vision.image_size,
-        vision.patch_size,
-        family.has_cls,
-        vision.hidden_size,
-        *expectations[0].stock.shape[1:],
+        tile_size=vision.image_size,
+        patch_size=vision.patch_size,
+        has_cls=family.has_cls,
+        width=vision.hidden_size,
+        output_tokens=expectations[0].stock.shape[1],
+        output_width=expectations[0].stock.shape[2],
         max_batch=job.max_batch,
     )
     probe, count = expectations[0], kept_count(job.recipe.ratio, shapes.tokens)

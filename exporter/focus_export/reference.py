@@ -1,4 +1,4 @@
-"""Focus masking, stated plainly in PyTorch on stock transformers. Engines are checked against it."""
+"""Focus masking, stated plainly in PyTorch on stock transformers: what engines must equal."""
 
 import copy
 from collections.abc import Callable

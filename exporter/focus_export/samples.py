@@ -32,7 +32,7 @@ def extreme_tiles(side: int) -> np.ndarray:
     boards = [(rows // cell + columns // cell) % 2 for cell in (1, 8)]
     grey = np.stack([np.zeros_like(rows), np.ones_like(rows), *boards])[..., None].repeat(3, -1)
     noise = np.random.default_rng(0).integers(0, 2, (1, side, side, 3))
-    return (255 * np.concatenate([grey, noise])).astype(np.uint8)
+    return np.asarray(255 * np.concatenate([grey, noise]), np.uint8)
 
 
 def images_in(folder: Path) -> list[Path]:

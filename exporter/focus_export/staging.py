@@ -20,6 +20,8 @@ def make_stages(
     passes.tap_total(model)
     passes.add_mask_input(model, focus)
     passes.gather_keys(model, focus, spare_slot=has_cls)
+    if not for_gpu:
+        passes.gelu_as_sigmoid(model)
     passes.lower_opset(model)
     return passes.split_stages(model)
 

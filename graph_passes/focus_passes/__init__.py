@@ -3,6 +3,7 @@
 from focus_passes.dead_layers import drop_dead_layers
 from focus_passes.dpp_graph import dpp_graph
 from focus_passes.editing import PassError
+from focus_passes.fast_gelu import gelu_as_sigmoid
 from focus_passes.gather_keys import gather_keys
 from focus_passes.layers import find_layers
 from focus_passes.lower_opset import lower_opset
@@ -20,6 +21,7 @@ __all__ = [
     "drop_dead_layers",
     "find_layers",
     "gather_keys",
+    "gelu_as_sigmoid",
     "lower_opset",
     "set_precision",
     "simplify",

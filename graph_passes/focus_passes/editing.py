@@ -50,7 +50,7 @@ def typed(name: str, dtype: ir.DataType, shape: Sequence[Any]) -> ir.Value:
 def add_output(
     graph: ir.Graph, value: ir.Value, name: str, dtype: ir.DataType, shape: Sequence[Any]
 ) -> None:
-    value.name, value.dtype, value.shape = name, dtype, ir.Shape(shape)
+    value.name, value.type, value.shape = name, ir.TensorType(dtype), ir.Shape(shape)
     graph.outputs.append(value)
 
 

@@ -47,7 +47,7 @@ def set_precision(model: ir.Model, half: ir.DataType, overflowing: Collection[st
                 node.replace_input_with(index, convert(value, dtype))
         for output in node.outputs:
             if output.dtype == FLOAT:
-                output.dtype = dtype
+                output.type = ir.TensorType(dtype)  # a new one, as clones share theirs
 
     for index, output in enumerate(graph.outputs):
         if output.dtype == half:
@@ -67,12 +67,14 @@ def _needs_fp32(
     if half == ir.DataType.FLOAT16 and any(np.abs(w.numpy()).max() > FP16_MAX for w in weights):
         return True
     if node.op_type in PRODUCTS:
-        return False
+        return node.op_type == "Conv" and half == ir.DataType.BFLOAT16  # opset 20 has no such Conv
     feeds_norm = any(reader.op_type in NORMS for reader in node.outputs[0].consumers())
     return feeds_norm or any(value.dtype == FLOAT for value in activations)
 
 
 def _cast_lazily(tensor: ir.TensorProtocol, dtype: ir.DataType) -> ir.LazyTensor:
     return ir.LazyTensor(
-        lambda: ir.tensor(tensor.numpy().astype(dtype.numpy())), dtype, ir.Shape(tensor.shape.dims)
+        lambda: ir.tensor(tensor.numpy().astype(dtype.numpy())),
+        dtype,
+        ir.Shape(tensor.shape.numpy()),
     )

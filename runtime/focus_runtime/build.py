@@ -52,7 +52,9 @@ def build_engines(path: str | os.PathLike[str]) -> Build:
                 names.append(_write_engine(folder.path, stage, library, gpu, plan))
                 files[names[-1]] = record(folder.path / names[-1])
                 del plan
-        build = Build(library.name, library.version, gpu and str(gpu), (names[0], names[1]))
+        build = Build(
+            library.name, library.version, str(gpu) if gpu else None, (names[0], names[1])
+        )
         others = [b for b in earlier.builds if (b.library, b.gpu) != (build.library, build.gpu)]
         in_use = {name for kept in (build, *others) for name in kept.stages}
         outdated = {name for old in earlier.builds for name in old.stages} - in_use

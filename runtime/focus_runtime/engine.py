@@ -12,7 +12,7 @@ from focus_runtime.backends import open_backend
 from focus_runtime.backends.base import Backend
 from focus_runtime.errors import BatchError, ImageError
 from focus_runtime.folder import open_folder
-from focus_runtime.images import ImageLike, read_image
+from focus_runtime.images import ImageLike, name_of, read_image
 from focus_runtime.manifest import Manifest
 from focus_runtime.preprocessing import Tiles, prepare
 from focus_runtime.selection import keep_from_slots, kept_count
@@ -82,9 +82,11 @@ class Engine:
 
     def prepare(self, image: ImageLike) -> Tiles:
         """The tiles that the encoder sees."""
-        return prepare(
-            read_image(image), self.manifest.preprocessing, self.manifest.shapes.tile_size
-        )
+        picture, manifest = read_image(image), self.manifest
+        try:
+            return prepare(picture, manifest.preprocessing, manifest.shapes.tile_size)
+        except ImageError as error:
+            raise ImageError(f"Cannot use {name_of(image)}: {error}.") from error
 
     def _encode_batch(
         self, batch: Sequence[Tiles | ImageError], count: int, on_device: bool

@@ -1,4 +1,4 @@
-"""Errors that a user can act on. Each message gives the cause and, where there is one, the remedy."""
+"""Errors that a user can act on. Each message gives the cause, and any remedy."""
 
 from typing import Any
 

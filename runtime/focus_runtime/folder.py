@@ -33,7 +33,7 @@ def open_folder(path: str | os.PathLike[str]) -> Folder:
             )
         if file.stat().st_size != expected.size or record(file) != expected:
             raise FocusError(
-                f"{file} is damaged: it does not match its checksum. Copy or export the folder again."
+                f"{file} does not match its checksum. Copy or export the folder again."
             )
     return Folder(folder, manifest)
 

@@ -20,7 +20,7 @@ def read_image(image: ImageLike) -> Image.Image:
         raise ImageError(
             f"An image is a path, PIL image or uint8 array, not {type(image).__name__}."
         )
-    name = getattr(image, "filename", "") if isinstance(image, Image.Image) else os.fspath(image)
+    name = name_of(image)
     try:
         if isinstance(image, Image.Image):
             return _to_rgb(ImageOps.exif_transpose(image))
@@ -33,9 +33,15 @@ def read_image(image: ImageLike) -> Image.Image:
             "it is empty" if not os.path.getsize(name) else f"it is none of {', '.join(FORMATS)}"
         )
         raise ImageError(f"Cannot read {name}: {reason}.") from error
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # Pillow's decoders raise many kinds on a damaged file
         reason = getattr(error, "strerror", None) or str(error).rstrip(".")
-        raise ImageError(f"Cannot read {name or 'the image'}: {reason}.") from error
+        raise ImageError(f"Cannot read {name}: {reason}.") from error
+
+
+def name_of(image: ImageLike) -> str:
+    if isinstance(image, str | os.PathLike):
+        return os.fspath(image)
+    return getattr(image, "filename", "") or "the image"
 
 
 def _from_array(array: np.ndarray) -> Image.Image:

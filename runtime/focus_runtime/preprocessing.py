@@ -10,12 +10,14 @@ import numpy as np
 from msgspec import Meta, Struct
 from PIL import Image
 
+from focus_runtime.errors import ImageError
 from focus_runtime.resizing import resize
 
 Side = Annotated[int, Meta(gt=0, le=8192)]
 Level = Annotated[int, Meta(ge=0, le=255)]
 
 MAX_UNCROPPED_PIXELS = 1 << 24
+MAX_PADDED_SIDE = 16384  # a gigabyte
 
 
 class _Step(Struct, frozen=True, tag_field="op", tag=str.lower):
@@ -29,6 +31,10 @@ class Pad(_Step, frozen=True):
 
     def apply(self, image: Image.Image, resample: int) -> Image.Image:
         side = max(image.size)
+        if side > MAX_PADDED_SIDE:
+            raise ImageError(
+                f"it is {side} px long, and this model pads up to {MAX_PADDED_SIDE} px"
+            )
         square = Image.new("RGB", (side, side), self.colour)
         square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
         return square
@@ -44,11 +50,11 @@ class Cover(_Step, frozen=True):
         width, height = (int(self.short_side * side / min(image.size)) for side in image.size)
         left, top = (width - self.crop) // 2, (height - self.crop) // 2
         box = (left, top, left + self.crop, top + self.crop)
-        if width * height <= MAX_UNCROPPED_PIXELS:
+        if width * height <= max(MAX_UNCROPPED_PIXELS, image.width * image.height):
             return resize(image, (width, height), resample, box)
         # A sliver would grow to gigabytes, so only the part that survives the crop is scaled.
         x, y = image.width / width, image.height / height
-        margin = 4 * int(max(x, y) + 1)  # past any filter's reach
+        margin = 4  # past any filter's reach when enlarging
         x0, y0 = max(int(left * x) - margin, 0), max(int(top * y) - margin, 0)
         part = image.crop((x0, y0, image.width - x0, image.height - y0))
         source = (left * x - x0, top * y - y0, box[2] * x - x0, box[3] * y - y0)
@@ -69,7 +75,7 @@ class Fit(_Step, frozen=True):
 
 
 class Align(_Step, frozen=True):
-    """Scale the long side up to a multiple of `multiple`, and then stretch the short side to one."""
+    """Scale the long side up to a multiple of `multiple`, then stretch the short side to one."""
 
     multiple: Side
 

@@ -11,7 +11,6 @@ Box = tuple[int, int, int, int]
 
 MAX_THREADS = 8
 PIXELS_PER_THREAD = 200_000  # below this, a thread costs more than it saves
-SLENDER = 100  # beyond this aspect ratio Pillow may swap its two passes
 
 
 def resize(image: Image.Image, size: Size, resample: int, crop: Box | None = None) -> Image.Image:
@@ -21,13 +20,19 @@ def resize(image: Image.Image, size: Size, resample: int, crop: Box | None = Non
     independent, so strips of them can be done apart, and columns outside `crop` not at all.
     """
     left, top, right, bottom = crop or (0, 0, *size)
-    if image.height > SLENDER * image.width:
+    if _columns_may_go_first(image, size):
         return image.resize(size, resample).crop((left, top, right, bottom))
     image = _one_pass(image, (size[0], image.height), resample)
     if crop:
         image = image.crop((left, 0, right, image.height))
     image = _one_pass(image, (image.width, size[1]), resample)
     return image.crop((0, top, image.width, bottom)) if crop else image
+
+
+def _columns_may_go_first(image: Image.Image, size: Size) -> bool:
+    """Where Pillow 13, or Pillow 12, swaps its passes. The order changes the rounding."""
+    lost_height, lost_width = image.height - size[1], image.width - size[0]
+    return lost_height > 0 and (lost_height > 2 * lost_width or image.height > 100 * image.width)
 
 
 def _one_pass(image: Image.Image, size: Size, resample: int) -> Image.Image:
@@ -43,13 +48,9 @@ def _one_pass(image: Image.Image, size: Size, resample: int) -> Image.Image:
 
     def resize_strip(bounds: tuple[int, int]) -> None:
         start, end = bounds
-        if along_rows:  # an axis that keeps its size is not resampled, so the box is a plain crop
-            strip = image.resize((size[0], end - start), resample, (0, start, image.width, end))
-        else:
-            strip = image.crop((start, 0, end, image.height)).resize(
-                (end - start, size[1]), resample
-            )
-        result.paste(strip, (0, start) if along_rows else (start, 0))
+        box = (0, start, image.width, end) if along_rows else (start, 0, end, image.height)
+        strip_size = (size[0], end - start) if along_rows else (end - start, size[1])
+        result.paste(image.crop(box).resize(strip_size, resample), box[:2])
 
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(resize_strip, pairwise(lines * n // threads for n in range(threads + 1))))

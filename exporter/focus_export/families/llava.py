@@ -53,12 +53,12 @@ class Llava(Family):
         if isinstance(processor, LlavaImageProcessorPil) and processor.do_pad:
             red, green, blue = (int(255 * mean) for mean in processor.image_mean)
             steps = (Pad((red, green, blue)),)
-        if size.shortest_edge and processor.do_center_crop:
-            if size.shortest_edge >= crop.height == crop.width and not size.longest_edge:
-                return (*steps, Cover(size.shortest_edge, crop.height))
-        elif size.height and size.height == size.width:
-            if not processor.do_center_crop or crop.height == crop.width == size.height:
-                return (*steps, Stretch(size.height))
+        crop_side = crop.height if processor.do_center_crop and crop.height == crop.width else 0
+        if crop_side and (size.shortest_edge or 0) >= crop_side and not size.longest_edge:
+            return (*steps, Cover(size.shortest_edge, crop_side))
+        is_square = size.height and size.height == size.width
+        if is_square and (not processor.do_center_crop or crop_side == size.height):
+            return (*steps, Stretch(size.height))
         raise FocusError(
             "This checkpoint's image processor neither crops the centre nor resizes to a square, "
             "so it is not LLaVA-1.5's. Check its preprocessor_config.json."

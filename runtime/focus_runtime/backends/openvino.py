@@ -56,6 +56,8 @@ class OpenVino(CpuBackend):
         version = openvino().__version__.split("-")[0]
         device = openvino().Core().get_property("CPU", "FULL_DEVICE_NAME").strip()
         super().__init__(folder, f"OpenVINO {version}", precision, device)
+        if precision == "bf16" and not bf16:
+            self.description += " weights widened to fp32"
         self._stages = [compile_graph(folder.path / name, bf16=bf16) for name in STAGES]
 
     def _run_stage(self, stage: int, feeds: dict[str, np.ndarray]) -> Sequence[np.ndarray]:
@@ -64,16 +66,17 @@ class OpenVino(CpuBackend):
 
 
 def load(folder: Folder) -> Backend:
-    manifest = folder.manifest
-    if manifest.precision == "auto":
-        if cpu_has_bf16():
-            try:
-                return proven(folder, OpenVino(folder, "bf16", bf16=True))
-            except MismatchError as error:
-                log.warning("bf16 is too coarse for this model, so fp32 is used. %s", error)
-        return proven(folder, OpenVino(folder, "fp32", bf16=False))
-    # A GPU folder's half types are widened to fp32, so that it can be checked on any CPU.
-    bf16 = (manifest.target, manifest.precision) == ("cpu", "bf16")
-    if bf16:
-        check_bf16()
-    return proven(folder, OpenVino(folder, manifest.precision, bf16=bf16))
+    precision = folder.manifest.precision
+    if precision == "fp16":
+        raise UnavailableError("OpenVINO would compute this folder in fp32. Use onnxruntime.")
+    if precision == "bf16":
+        # A GPU's bf16 folder runs on any CPU, or exporting it there could not verify it.
+        if folder.manifest.target == "cpu":
+            check_bf16()
+        return proven(folder, OpenVino(folder, "bf16", bf16=cpu_has_bf16()))
+    if precision == "auto" and cpu_has_bf16():
+        try:
+            return proven(folder, OpenVino(folder, "bf16", bf16=True))
+        except MismatchError as error:
+            log.warning("bf16 is too coarse for this model, so fp32 is used. %s", error)
+    return proven(folder, OpenVino(folder, "fp32", bf16=False))

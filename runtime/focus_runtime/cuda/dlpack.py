@@ -20,7 +20,7 @@ class _Memory(SimpleNamespace):
 
 
 class DeviceArray:
-    """fp32 on the GPU, for `torch.from_dlpack`. A NumPy view that is never read tracks its shape."""
+    """fp32 on the GPU, for `torch.from_dlpack`. A NumPy view, never read, tracks its shape."""
 
     def __init__(self, view: np.ndarray) -> None:
         self._view = view
@@ -56,5 +56,5 @@ class DeviceArray:
         capsule = self._view.__dlpack__()
         # A DLTensor starts with its data pointer, and the device's type and number follow.
         device = _capsule_pointer(capsule, b"dltensor") + ctypes.sizeof(ctypes.c_void_p)
-        (ctypes.c_int32 * 2).from_address(device)[:] = CUDA_DEVICE
+        (ctypes.c_int32 * 2).from_address(device)[:] = list(CUDA_DEVICE)
         return capsule

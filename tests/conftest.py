@@ -1,0 +1,143 @@
+"""Tiny checkpoints and their engine folders, made once, and machines with and without a GPU."""
+
+import importlib
+import importlib.util
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from focus_export.export import export
+from focus_runtime import UnavailableError
+from focus_runtime.cuda import device
+from tests.support import checkpoints
+from tests.support.checkpoints import TINY_LAYERS
+from tests.support.pictures import picture
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("the sample images in ../shared are not here")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    return {
+        "llava": checkpoints.add_llava_tokenizer(checkpoints.write_llava(root / "llava")),
+        "smolvlm": checkpoints.write_smolvlm(root / "smolvlm"),
+    }
+
+
+@pytest.fixture(params=["llava", "smolvlm"])
+def family(request):
+    return request.param
+
+
+def hide_gpu(patch):
+    def no_driver():
+        raise UnavailableError("No NVIDIA GPU with a working driver was found.")
+
+    patch.setattr(device, "load_driver", no_driver)
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    hide_gpu(monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def exported(models, tmp_path_factory):
+    """`exported(family, **options)`: a folder made with no GPU. Copy it before changing it."""
+    folders = {}
+
+    def get(family, target="cpu", precision="fp32", **options):
+        if target == "tensorrt":
+            pytest.importorskip("tensorrt_rtx")
+        key = (family, target, precision, *sorted(options.items()))
+        if key not in folders:
+            out = tmp_path_factory.mktemp("exported") / "engine"
+            options = {"model": str(models[family]), "max_batch": 4, **TINY_LAYERS, **options}
+            with pytest.MonkeyPatch.context() as patch:
+                hide_gpu(patch)
+                export(family, out, target=target, precision=precision, **options)
+            folders[key] = out
+        return folders[key]
+
+    return get
+
+
+@pytest.fixture
+def copied(exported, tmp_path):
+    return lambda *arguments, **options: shutil.copytree(
+        exported(*arguments, **options), tmp_path / "engine"
+    )
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys, no_gpu):
+    """Runs a `main` in a folder with a.png and b.png. Gives its status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    picture().save("a.png")
+    picture(seed=1).save("b.png")
+
+    def call(main, *arguments):
+        capsys.readouterr()
+        return main([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    """A fake GPU."""
+    pytest.importorskip("cuda.bindings")
+    from tests.support.fake_cuda import FakeDriver
+
+    fake = FakeDriver()
+    monkeypatch.setattr(device, "load_driver", lambda: fake)
+    return fake
+
+
+@pytest.fixture
+def real_gpu():
+    try:
+        return device.find_gpu()
+    except UnavailableError:
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def install_tensorrt(driver, monkeypatch, tmp_path):
+    """Makes a double the only TensorRT there is. The real RTX library builds for either name."""
+    rtx = pytest.importorskip("tensorrt_rtx")
+    standard = importlib.import_module("tensorrt") if importlib.util.find_spec("tensorrt") else None
+    from tests.support.fake_tensorrt import FakeTensorRt
+
+    def install(name="tensorrt_rtx", version=None):
+        signatures = standard if name == "tensorrt" else None
+        version = version or ("10.3.0" if name == "tensorrt" else None)
+        double = FakeTensorRt(rtx, driver, tmp_path, version, signatures)
+        for each in ("tensorrt", "tensorrt_rtx"):
+            monkeypatch.setitem(sys.modules, each, double if each == name else None)
+        return double
+
+    return install

@@ -1,0 +1,127 @@
+"""Engine folders: moved, damaged, wrong, and replaced."""
+
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from focus_runtime import FocusError, MismatchError, load
+from focus_runtime.backends.base import Backend
+from focus_runtime.folder import publishing, record, write_manifest
+from focus_runtime.manifest import read_manifest
+from tests.support.pictures import picture
+
+
+def edit_manifest(folder, change):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    change(manifest)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+def test_a_moved_folder_works_and_is_never_written_to(copied, tmp_path):
+    folder = copied("llava")
+    expected = load(folder, "cpu").encode(picture()).embeddings
+    moved = folder.rename(tmp_path / "ein anderer Ordner é")
+    times = {file: file.stat().st_mtime_ns for file in [moved, *moved.iterdir()]}
+    assert np.array_equal(load(str(moved), "cpu").encode(picture()).embeddings, expected)
+    assert times == {file: file.stat().st_mtime_ns for file in [moved, *moved.iterdir()]}
+
+
+def test_a_missing_weights_file_is_named(copied):
+    folder = copied("llava")
+    (folder / "stage2.onnx.data").unlink()
+    with pytest.raises(FocusError, match=r"stage2\.onnx\.data is missing"):
+        load(folder)
+
+
+def test_a_changed_byte_is_found_after_an_earlier_load(copied):
+    folder = copied("llava")
+    load(folder, "cpu")
+    weights = folder / "stage1.onnx.data"
+    stat, data = weights.stat(), bytearray(weights.read_bytes())
+    data[999] ^= 1
+    weights.write_bytes(data)
+    os.utime(weights, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    with pytest.raises(FocusError, match=r"stage1\.onnx\.data does not match its checksum"):
+        load(folder, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m.update(format_version=2, shapes=None), "version 2.*Upgrade"),
+        (lambda m: m.pop("shapes"), "damaged.*shapes"),
+        (lambda m: m["recipe"].update(ratio=60), "damaged.*ratio"),
+        (lambda m: m["files"].update({"../secret": m["files"]["probe.npz"]}), "damaged"),
+        (lambda m: m["files"].pop("stage1.onnx"), "no checksum for stage1.onnx"),
+    ],
+)
+def test_bad_manifests(copied, change, message):
+    edit_manifest(folder := copied("llava"), change)
+    with pytest.raises(FocusError, match=message):
+        load(folder)
+
+
+def test_a_manifest_saved_on_windows(copied):
+    path = copied("llava") / "manifest.json"
+    expected = read_manifest(path.parent)
+    path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+    assert read_manifest(path.parent) == expected
+
+
+def test_a_folder_that_is_no_engine(tmp_path):
+    with pytest.raises(FocusError, match="not an engine folder"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["stage1.onnx.data", "stage2.onnx.data"])
+@pytest.mark.parametrize("factor", [1.05, np.nan])
+def test_the_probe_fails_on_wrong_values(copied, name, factor):
+    folder = copied("llava")
+    (np.fromfile(folder / name, np.float32) * np.float32(factor)).tofile(folder / name)
+    manifest = read_manifest(folder)
+    write_manifest(folder, replace(manifest, files=manifest.files | {name: record(folder / name)}))
+    for _ in range(2):  # a failure is not remembered as a pass
+        with pytest.raises(MismatchError, match="probe failed"):
+            load(folder, "cpu")
+
+
+def test_the_probe_runs_once_for_a_backend(exported, empty_cache, monkeypatch):
+    folder, runs, run = exported("llava"), [], Backend.run
+    shutil.rmtree(empty_cache, ignore_errors=True)
+    monkeypatch.setattr(Backend, "run", lambda *a, **k: runs.append(1) or run(*a, **k))
+    load(folder, "onnxruntime")
+    assert len(runs) == 2
+    load(folder, "onnxruntime")
+    assert len(runs) == 2
+
+
+def test_the_cache_need_not_be_writable(exported, empty_cache):
+    folder = exported("llava")
+    shutil.rmtree(empty_cache, ignore_errors=True)
+    empty_cache.touch()
+    assert load(folder, "cpu").encode(picture()).keep.any()
+
+
+def test_publishing_replaces_only_when_complete(copied):
+    folder = copied("llava")
+    with pytest.raises(KeyboardInterrupt), publishing(folder) as partial:
+        (partial / "half").touch()
+        raise KeyboardInterrupt
+    load(folder, "cpu")
+    with publishing(folder) as partial:
+        (partial / "new").touch()
+    assert [path.name for path in folder.parent.rglob("*")] == ["engine", "new"]
+
+
+@pytest.mark.parametrize("when", ["before", "during"])
+def test_publishing_spares_a_folder_with_anything_else(copied, when):
+    folder = copied("llava")
+    if when == "before":
+        (folder / "notes.txt").touch()
+    with pytest.raises(FocusError, match=r"notes\.txt"), publishing(folder):
+        (folder / "notes.txt").touch()
+    assert (folder / "notes.txt").exists() and (folder / "stage1.onnx").exists()

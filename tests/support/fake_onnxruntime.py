@@ -1,0 +1,83 @@
+"""A double of ONNX Runtime's CUDA provider, on the fake driver."""
+
+import inspect
+
+import onnxruntime as real
+
+from tests.support.fake_stage import FakeStage
+
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+
+
+def suits(real_method, *arguments, **options):
+    inspect.signature(real_method).bind(None, *arguments, **options)
+
+
+class FakeOnnxRuntime:
+    def __init__(self, driver):
+        self.driver = driver
+        self.provider_starts = True
+
+    def __getattr__(self, name):
+        return getattr(real, name)
+
+    def get_available_providers(self):
+        return [CUDA, CPU]
+
+    def preload_dlls(self):
+        inspect.signature(real.preload_dlls).bind()
+
+    def InferenceSession(self, path, options, providers):
+        suits(real.InferenceSession.__init__, path, options, providers=providers)
+        if providers == [CPU] or not self.provider_starts:  # the real one only warns, too
+            return real.InferenceSession(path, options, providers=[CPU])
+        ((name, settings),) = providers
+        assert name == CUDA and all(isinstance(value, str) for value in settings.values())
+        return Session(self.driver, path, settings)
+
+
+class Session:
+    def __init__(self, driver, path, settings):
+        self.driver, self.stage, self.settings = driver, FakeStage(driver, path), settings
+        self.graphs = {}
+
+    def disable_fallback(self):
+        suits(real.InferenceSession.disable_fallback)
+
+    def get_providers(self):
+        return [CUDA, CPU]
+
+    def io_binding(self):
+        return Binding(self.stage)
+
+    def run_with_iobinding(self, binding, options):
+        suits(real.InferenceSession.run_with_iobinding, binding, options)
+        assert self.driver.capturing is None, "a run cannot be captured from outside"
+        graph = options.get_run_config_entry("gpu_graph_id")
+        if graph != "-1" and self.settings["enable_cuda_graph"] == "1":
+            binding = self.graphs.setdefault(graph, binding)  # a replay ignores new bindings
+        self.driver.enqueue(
+            int(self.settings["user_compute_stream"]),
+            "stage" if graph == "-1" else "graph",
+            lambda: self.stage.run(binding.addresses, binding.shapes),
+        )
+        if options.get_run_config_entry("disable_synchronize_execution_providers") != "1":
+            self.driver.log.append("wait")
+
+
+class Binding:
+    def __init__(self, stage):
+        self.stage, self.addresses, self.shapes = stage, {}, {}
+
+    def bind_input(self, *arguments):
+        self._bind(real.IOBinding.bind_input, self.stage.inputs, arguments)
+
+    def bind_output(self, *arguments):
+        self._bind(real.IOBinding.bind_output, self.stage.outputs, arguments)
+
+    def _bind(self, method, ports, arguments):
+        given = inspect.signature(method).bind(None, *arguments).arguments
+        name = given["name"]
+        assert name in ports and (given["device_type"], given["device_id"]) == ("cuda", 0)
+        assert given["element_type"] is self.stage.type_of(name)
+        self.addresses[name], self.shapes[name] = given["buffer_ptr"], tuple(given["shape"])

@@ -1,0 +1,26 @@
+"""One stage on the fake driver's memory: what both GPU libraries' doubles execute."""
+
+import numpy as np
+
+from tests.support.half import rounding_session
+
+TYPES = {"tensor(float)": np.float32, "tensor(int32)": np.int32, "tensor(uint8)": np.uint8}
+
+
+class FakeStage:
+    def __init__(self, driver, path):
+        self.driver, self.session = driver, rounding_session(path)
+        self.inputs = {port.name: port for port in self.session.get_inputs()}
+        self.outputs = {port.name: port for port in self.session.get_outputs()}
+
+    def type_of(self, name):
+        return TYPES[(self.inputs | self.outputs)[name].type]
+
+    def run(self, addresses, shapes):
+        view = self.driver.view
+        feeds = {n: view(addresses[n], shapes[n], self.type_of(n)) for n in self.inputs}
+        if "slots" in feeds:
+            assert feeds["slots"].min() >= -1 and feeds["slots"].max() < shapes["features"][1]
+        for name, result in zip(self.outputs, self.session.run(None, feeds), strict=True):
+            assert shapes.get(name, result.shape) == result.shape
+            view(addresses[name], result.shape, result.dtype)[...] = result

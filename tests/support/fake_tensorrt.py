@@ -1,0 +1,159 @@
+"""A strict double of TensorRT's execution classes. Parsing and building stay the real library's.
+
+Each call is checked against the real method's signature, and against the rules of NVIDIA's guide:
+shapes within the profile, every address set, and the order that CUDA graphs need.
+"""
+
+import functools
+import json
+import re
+
+from tests.support.fake_stage import FakeStage
+
+SCRATCH = 4096
+
+
+def accepts(real_method, arguments):
+    """Whether some overload in a pybind11 docstring takes these positional arguments."""
+    pattern = rf"^(?:\d+\. )?{real_method.__name__}\(self: [\w.]+(.*)\) ->"
+    for overload in re.findall(pattern, real_method.__doc__, re.MULTILINE):
+        parameters = re.findall(r", \w+: ([\w. |]+?)( = .*?)?(?=, \w+: |$)", overload)
+        required = sum(not default for _, default in parameters)
+        if required <= len(arguments) <= len(parameters) and all(
+            _is(argument, annotation)
+            for argument, (annotation, _) in zip(arguments, parameters, strict=False)
+        ):
+            return True
+    return False
+
+
+def _is(argument, annotation):
+    names = {name.rpartition(".")[2] for name in annotation.split(" | ")}
+    aliases = {"int": "SupportsInt", "bytes": "Buffer buffer"}
+    kind = type(argument).__name__
+    return bool(names & {kind, *aliases.get(kind, "").split()})
+
+
+class Double:
+    """Has only the public names of the real class that shares its name."""
+
+    def __init__(self, library):
+        object.__setattr__(self, "_library", library)
+
+    def _real(self, name):
+        return getattr(getattr(self._library.signatures, type(self).__name__), name)
+
+    def __setattr__(self, name, value):
+        if not name.startswith("_"):
+            assert self._real(name).fset is not None
+        object.__setattr__(self, name, value)
+
+    def __getattribute__(self, name):
+        value = object.__getattribute__(self, name)
+        if name.startswith("_"):
+            return value
+        real = self._real(name)
+        if not callable(value):
+            return value
+
+        @functools.wraps(value)
+        def call(*arguments):
+            assert accepts(real, arguments), f"{name}{arguments} is not in:\n{real.__doc__}"
+            assert self._library.driver.depth, f"{name}: no CUDA context"
+            return False if name in self._library.failing else value(*arguments)
+
+        return call
+
+
+class FakeTensorRt:
+    """Stands in for the module. Engines are looked for under `root`, to find their graphs."""
+
+    def __init__(self, real, driver, root, version=None, signatures=None):
+        self.signatures = signatures or real
+        self.real, self.driver, self.root = real, driver, root
+        self.__version__ = version or real.__version__
+        self.failing = set()  # methods that report failure
+        self.corrupt = lambda stage, addresses: None  # runs after each stage
+
+    def __getattr__(self, name):
+        return getattr(self.real, name)
+
+    def Runtime(self, logger):
+        assert isinstance(logger, self.real.ILogger)
+        return Runtime(self)
+
+
+class Runtime(Double):
+    def deserialize_cuda_engine(self, plan):
+        for path in self._library.root.rglob("*.engine"):
+            if path.read_bytes() == plan:
+                return ICudaEngine(self._library, path)
+        return None
+
+
+class ICudaEngine(Double):
+    device_memory_size_v2 = SCRATCH
+
+    def __init__(self, library, path):
+        super().__init__(library)
+        self._stage = FakeStage(library.driver, path.with_name(f"{path.name.split('.')[0]}.onnx"))
+        self._shapes = json.loads(path.with_name("manifest.json").read_text())["shapes"]
+
+    def create_runtime_config(self):
+        return IRuntimeConfig(self._library)
+
+    def create_execution_context(self, setting):
+        strategy = setting._strategy if isinstance(setting, IRuntimeConfig) else setting
+        return IExecutionContext(self._library, self, strategy)
+
+
+class IRuntimeConfig(Double):
+    def set_execution_context_allocation_strategy(self, strategy):
+        self._strategy = strategy
+
+
+class IExecutionContext(Double):
+    def __init__(self, library, engine, strategy):
+        super().__init__(library)
+        self._stage, self._limits = engine._stage, engine._shapes
+        self._has_memory = strategy != library.real.ExecutionContextAllocationStrategy.USER_MANAGED
+        self._addresses, self._shapes = {}, {}
+        self._changes, self._warm = 0, False
+
+    def set_device_memory(self, address, size):
+        assert size >= SCRATCH
+        self._library.driver.view(address, size)
+        self._has_memory = True
+
+    def set_tensor_address(self, name, address):
+        self._addresses[name] = address
+        self._changes += 1
+        return name in self._stage.inputs | self._stage.outputs
+
+    def set_input_shape(self, name, shape):
+        tokens = (self._limits["tile_size"] // self._limits["patch_size"]) ** 2
+        most = {"tiles": self._limits["max_batch"], "kept": tokens + self._limits["has_cls"]}
+        self._shapes[name], self._warm = shape, False
+        self._changes += 1
+        return all(
+            1 <= size <= most[dim] if isinstance(dim, str) else size == dim
+            for size, dim in zip(shape, self._stage.inputs[name].shape, strict=True)
+        )
+
+    def is_stream_capturable(self, stream):
+        return True
+
+    def execute_async_v3(self, stream):
+        stage, driver, changes = self._stage, self._library.driver, self._changes
+        if not self._has_memory or set(self._addresses) != {*stage.inputs, *stage.outputs}:
+            return False
+        assert self._warm or driver.capturing is None, "captured before a plain run"
+        self._warm = True
+
+        def run():
+            assert changes == self._changes, "the context changed under its work or its graph"
+            stage.run(self._addresses, self._shapes)
+            self._library.corrupt(stage, self._addresses)
+
+        driver.enqueue(stream, "stage", run)
+        return True
