@@ -10,13 +10,16 @@ import numpy as np
 
 from benchmarks.common import DEFAULT_MODELS, export, parser, row
 from focus_export.checkpoint import Checkpoint
-from focus_export.verify import compare, expect_all, read_samples
+from focus_export.expectations import expect_all, read_samples
+from focus_export.verify import compare
 from focus_runtime import Engine, load
 from focus_runtime.backends.cpu import CpuBackend
 from focus_runtime.comparison import bounds
 from focus_runtime.folder import open_folder
 from focus_runtime.manifest import STAGES
 from tests.support.half import rounding_session
+
+CASES = {"llava": [(1, 16)], "smolvlm": [(1, 16), (17, 4)]}  # (--max-tiles, photos)
 
 
 class Emulated(CpuBackend):
@@ -46,11 +49,10 @@ def engines(family: str, work: Path, tiles: list[str], *, every_kind: bool) -> I
 
 def main() -> None:
     arguments = parser(__doc__).parse_args()
-    photos = sorted(arguments.photos.glob("*.jpg"))[:16]
-    samples = read_samples(photos, every_tile=True)
+    photos = sorted(arguments.photos.glob("*.jpg"))
     row("case", "backend", "tiles", "agreement", "one mask", "ratio 0", "pixels", "within bounds")
     for family in arguments.family or DEFAULT_MODELS:
-        for max_tiles in (1, 17) if family == "smolvlm" else (1,):
+        for max_tiles, count in CASES[family]:
             expectations = None
             options = ["--max-tiles", str(max_tiles)]
             for engine in engines(family, arguments.work, options, every_kind=max_tiles == 1):
@@ -61,7 +63,7 @@ def main() -> None:
                         checkpoint.load_encoder()[0],
                         checkpoint.image_processor(max_tiles),
                         engine.manifest.recipe,
-                        samples,
+                        read_samples(photos[:count], every_tile=True),
                     )
                 report = compare(engine, expectations)
                 row(

@@ -15,6 +15,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, AutoImageProcessor
+from transformers import logging as transformers_logging
 
 from focus_export.families import DEFAULT_MODELS, get_family
 from focus_export.families.base import Family
@@ -79,7 +80,7 @@ class Checkpoint:
         tensors = dict(self._tensors())
         source = Source(self.model, self.revision, _fingerprint(tensors))
         model_class: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
-        with self._loading(self.model):
+        with self._loading(self.model), _without_load_report():
             model, report = model_class.from_pretrained(
                 None,
                 config=config,
@@ -191,6 +192,17 @@ class Checkpoint:
             yield
         except (*damage, hub_errors.StrictDataclassError) as error:
             raise FocusError(f"Cannot load {what}: {error}") from error
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """transformers would warn of the language model that is left out on purpose."""
+    level = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(level)
 
 
 def _fingerprint(tensors: dict[str, torch.Tensor]) -> str:

@@ -108,7 +108,7 @@ def add_source_options(command: argparse.ArgumentParser) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    # transformers would report the language model that is left out on purpose.
+    # transformers' remarks on other people's config files would bury our own messages.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     parser = argparse.ArgumentParser(
         prog="focus-export", description="Compile a vision encoder with focus masking."

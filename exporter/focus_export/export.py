@@ -13,21 +13,14 @@ from PIL import Image
 
 from focus_calibration import choose_recipe
 from focus_export.checkpoint import Checkpoint
+from focus_export.expectations import Expected, Sample, built_in_sample, expect_all, read_samples
 from focus_export.families import DEFAULT_MODELS, get_family
 from focus_export.overflow import find_overflows
 from focus_export.samples import extreme_tiles, images_in
 from focus_export.staging import make_stages, save_graph
 from focus_export.targets import choose_lowering
 from focus_export.tracing import trace
-from focus_export.verify import (
-    Expected,
-    Report,
-    Sample,
-    built_in_sample,
-    compare,
-    expect_all,
-    read_samples,
-)
+from focus_export.verify import Report, compare
 from focus_passes import PassError, dpp_graph, set_precision
 from focus_runtime import FocusError, MismatchError, load
 from focus_runtime.build import build_engines

@@ -31,26 +31,30 @@ def open_folder(path: str | os.PathLike[str]) -> Folder:
             raise FocusError(
                 f"{file} is missing. Copy the whole engine folder, or export it again."
             )
-        if file.stat().st_size != expected.size or record(file) != expected:
+        if not _matches(file, expected):
             raise FocusError(
                 f"{file} does not match its checksum. Copy or export the folder again."
             )
     return Folder(folder, manifest)
 
 
-def record(file: Path) -> FileRecord:
-    """A file is read again only when its identity, size or times have changed."""
+def _matches(file: Path, expected: FileRecord) -> bool:
+    """A file that has matched is read again only when its identity or times have changed."""
     stat = file.stat()
-    key = ("sha256", stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    digest = cache.recall(key)
-    if not digest:
-        sha256 = hashlib.sha256()
-        with file.open("rb") as stream:
-            while block := stream.read(1 << 20):
-                sha256.update(block)
-        digest = sha256.digest()
-        cache.remember(key, digest)
-    return FileRecord(stat.st_size, digest.hex())
+    key = (expected, stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    if cache.recall(key) is None:
+        if stat.st_size != expected.size or record(file) != expected:
+            return False
+        cache.remember(key)
+    return True
+
+
+def record(file: Path) -> FileRecord:
+    sha256 = hashlib.sha256()
+    with file.open("rb") as stream:
+        while block := stream.read(1 << 20):
+            sha256.update(block)
+        return FileRecord(stream.tell(), sha256.hexdigest())
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

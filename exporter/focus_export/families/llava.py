@@ -18,6 +18,11 @@ class Llava(Family):
     has_cls = True
 
     def live_depth(self, config: Any) -> int:
+        if hasattr(config, "mm_vision_tower"):
+            raise FocusError(
+                "This checkpoint is in LLaVA's original layout. Give --model its conversion for "
+                "transformers, such as llava-hf/llava-1.5-7b-hf."
+            )
         tower, layer = config.vision_config, config.vision_feature_layer
         if tower.model_type != "clip_vision_model" or not isinstance(layer, int):
             raise FocusError(
