@@ -7,6 +7,7 @@ every call must suit the real binding's parameters.
 import contextlib
 import ctypes
 import functools
+import gc
 import inspect
 import itertools
 import subprocess
@@ -48,6 +49,16 @@ def shim(architecture):
     return loaded
 
 
+def convert_arguments(function, arguments):
+    """The real binding does that before it looks for the driver, and fails to find it."""
+    gc.disable()  # it looks under a lock, on which a collected handle's release would deadlock
+    try:
+        with contextlib.suppress(RuntimeError):
+            function(*arguments)
+    finally:
+        gc.enable()
+
+
 def binding(method):
     """Checks the call against the real function, and returns as that does."""
     name = method.__name__
@@ -57,9 +68,7 @@ def binding(method):
     def call(self, *arguments):
         inspect.signature(function).bind(*arguments)
         if not HAS_DRIVER:
-            # The binding converts its arguments before it looks for the driver.
-            with contextlib.suppress(RuntimeError):
-                function(*arguments)
+            convert_arguments(function, arguments)
         assert self.depth or name.startswith(("cuInit", "cuDevice", "cuCtx")), f"{name}: no context"
         result = method(self, *arguments)
         return (OK,) if result is None else (OK, result)
