@@ -154,7 +154,9 @@ class Checkpoint:
             return
         fitting = [name for name in DEFAULT_MODELS if model_type in get_family(name).model_types]
         remedy = f"Run `focus-export {fitting[0]}`." if fitting else "No family reads that type."
-        raise FocusError(f"{self.model} is a {model_type} model, not {self.family.name}. {remedy}")
+        raise FocusError(
+            f"{self.model} has model_type {model_type!r}, not {self.family.name}'s. {remedy}"
+        )
 
     def _is_exported(self, name: str) -> bool:
         return name.removeprefix("model.").split(".")[0] in self.family.parts

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import onnx_ir as ir
 from PIL import Image
@@ -121,15 +122,20 @@ def export(
 
 
 def _preprocessing(checkpoint: Checkpoint, processor: Any) -> Preprocessing:
-    steps = checkpoint.family.steps(processor)
     side = checkpoint.config.vision_config.image_size
-    tile = steps[-1].apply(Image.new("RGB", (1, 1)), 0)
+    refusal = FocusError(
+        f"The image processor of {checkpoint.model} does not give whole-number sizes that make the "
+        f"{side} px tiles of its encoder. Check its preprocessor_config.json."
+    )
+    try:
+        given = Preprocessing(checkpoint.family.steps(processor), int(processor.resample))
+        preprocessing = msgspec.convert(msgspec.to_builtins(given), Preprocessing)  # validates
+    except (msgspec.ValidationError, TypeError) as error:
+        raise refusal from error
+    tile = preprocessing.steps[-1].apply(Image.new("RGB", (1, 1)), 0)
     if not processor.do_resize or tile.size != (side, side):
-        raise FocusError(
-            f"The image processor of {checkpoint.model} does not make the {side} px tiles that its "
-            "encoder takes. Check its preprocessor_config.json."
-        )
-    return Preprocessing(steps, int(processor.resample))
+        raise refusal
+    return preprocessing
 
 
 def _write_folder(job: _Job, precision: Precision, folder: Path) -> list[Expected]:

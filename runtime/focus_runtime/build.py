@@ -27,8 +27,11 @@ def find_builder() -> tuple[Library, Gpu | None]:
     """The library to build with, and this machine's GPU if it has one."""
     try:
         gpu = find_gpu()
-    except UnavailableError:
-        gpu = None
+    except UnavailableError as no_gpu:
+        try:
+            return find_libraries(None)[0], None
+        except UnavailableError as error:
+            raise UnavailableError(f"{error} To build on a GPU instead: {no_gpu}") from error
     return find_libraries(gpu)[0], gpu
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -121,3 +122,12 @@ def test_a_prompt_that_spells_a_special_token_stays_text(models):
 def test_describe_refuses_what_it_cannot_do(run, exported):
     assert "has no tokenizer" in run("describe", exported("smolvlm"), "a.png")[2]
     assert "holds 4096" in run("describe", exported("llava"), "a.png", "--prompt", "x" * 5000)[2]
+
+
+@pytest.mark.parametrize("side", [224, "112", 112.5])
+def test_an_image_processor_that_does_not_fit_is_refused(run, side):
+    path = checkpoints.write_llava(Path("model")) / "preprocessor_config.json"
+    sizes = {"size": {"shortest_edge": side}, "crop_size": {"height": side, "width": side}}
+    checkpoints.write_json(path, json.loads(path.read_text()) | sizes)
+    status, _, err = run("llava", "--model", "model", "--out", "engine", *LAYERS)
+    assert status == 1 and "112 px tiles" in err

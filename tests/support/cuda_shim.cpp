@@ -14,11 +14,12 @@
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
-#define __shared__ static
+#define __shared__ static __attribute__((section("shared_memory")))
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
 struct alignas(16) float4 { float x, y, z, w; };
 struct Index { unsigned x, y; };
+extern char __start_shared_memory[], __stop_shared_memory[];  // from the linker
 static Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace shim {
@@ -132,6 +133,7 @@ static State run_warp(unsigned first) {
 
 static bool run_block() {
   const unsigned warps = blockDim.x / 32;
+  memset(__start_shared_memory, 0xff, __stop_shared_memory - __start_shared_memory);
   for (unsigned thread = 0; thread < blockDim.x; ++thread) fibers[thread].exchanges = 0;
   for (;;) {
     unsigned done = 0;
