@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.common import DEFAULT_MODELS, export, parser, row
 from focus_export.checkpoint import Checkpoint
-from focus_export.expectations import expect_all, read_samples
+from focus_export.expectations import Expectations, read_samples
 from focus_export.verify import compare
 from focus_runtime import Engine, load
 from focus_runtime.backends.cpu import CpuBackend
@@ -58,7 +58,7 @@ def main() -> None:
             for engine in engines(family, arguments.work, options, every_kind=max_tiles == 1):
                 if expectations is None:
                     checkpoint = Checkpoint.of(engine.manifest, None)
-                    expectations = expect_all(
+                    expectations = Expectations(
                         checkpoint.family,
                         checkpoint.load_encoder()[0],
                         checkpoint.image_processor(max_tiles),

@@ -3,6 +3,7 @@
 import statistics
 import subprocess
 import sys
+from pathlib import Path
 
 from benchmarks.common import DEFAULT_MODELS, export, parser, row
 
@@ -24,6 +25,11 @@ def main() -> None:
             if target == "cpu":
                 load = seconds("import focus_runtime", f"focus_runtime.load({str(folder)!r})")
                 row(family, "load", f"{load:.2f} s")
+                photo, out = min(arguments.photos.glob("*.jpg")), arguments.work / "photo.npz"
+                command = [str(Path(sys.executable).with_name("focus-run")), "encode"]
+                command += [str(folder), str(photo), "--out", str(out)]
+                run = f"subprocess.run({command}, check=True, capture_output=True)"
+                row(family, "focus-run encode", f"{seconds('import subprocess', run):.1f} s")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from PIL import Image
 
 from focus_calibration import choose_recipe
 from focus_export.checkpoint import Checkpoint
-from focus_export.expectations import Expected, Sample, built_in_sample, expect_all, read_samples
+from focus_export.expectations import Expectations, Sample, built_in_sample, read_samples
 from focus_export.families import DEFAULT_MODELS, get_family
 from focus_export.overflow import find_overflows
 from focus_export.samples import extreme_tiles, images_in
@@ -138,21 +138,22 @@ def _preprocessing(checkpoint: Checkpoint, processor: Any) -> Preprocessing:
     return preprocessing
 
 
-def _write_folder(job: _Job, precision: Precision, folder: Path) -> list[Expected]:
+def _write_folder(job: _Job, precision: Precision, folder: Path) -> Expectations:
     family, vision = job.checkpoint.family, job.checkpoint.config.vision_config
     log.info("Loading the vision encoder of %s", job.checkpoint.model)
     model, source = job.checkpoint.load_encoder()
-    expectations = expect_all(family, model, job.processor, job.recipe, job.samples)
+    expectations = Expectations(family, model, job.processor, job.recipe, job.samples)
+    probe = next(iter(expectations))
     shapes = Shapes(
         tile_size=vision.image_size,
         patch_size=vision.patch_size,
         has_cls=family.has_cls,
         width=vision.hidden_size,
-        output_tokens=expectations[0].stock.shape[1],
-        output_width=expectations[0].stock.shape[2],
+        output_tokens=probe.stock.shape[1],
+        output_width=probe.stock.shape[2],
         max_batch=job.max_batch,
     )
-    probe, count = expectations[0], kept_count(job.recipe.ratio, shapes.tokens)
+    count = kept_count(job.recipe.ratio, shapes.tokens)
     slots = probe.slots(count, shapes.has_cls)
     write_probe(folder, probe.levels[-1:], count, slots[-1:], probe.masked[-1:])
 

@@ -9,13 +9,16 @@ from pathlib import Path
 import numpy as np
 
 from focus_export.checkpoint import Checkpoint
-from focus_export.expectations import Expected, built_in_sample, expect_all, read_samples
+from focus_export.expectations import Expectations, built_in_sample, read_samples
 from focus_runtime import Engine, MismatchError, load
 from focus_runtime.comparison import Distance, agreement, bounds, distance
 from focus_runtime.folder import open_folder
 from focus_runtime.selection import keep_from_slots, kept_count
 
 log = logging.getLogger(__name__)
+
+# A tile's selection is judged if rounding alone takes at most this share of the room in the bound.
+TIE_SHARE = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -50,12 +53,12 @@ class Report:
             raise MismatchError(f"The engine does not match its source model.\n{self}")
 
 
-def compare(engine: Engine, expectations: Sequence[Expected]) -> Report:
+def compare(engine: Engine, expectations: Expectations) -> Report:
     shapes = engine.manifest.shapes
     backend = engine.backend
     count = kept_count(engine.manifest.recipe.ratio, shapes.tokens)
     limits, kind = bounds(backend.precision), "full" if backend.precision == "fp32" else "half"
-    pixel_error, keeps = 0, []
+    pixel_error, masks = 0, []  # per tile: the engine's, the source's, and the source's shaken
     distances: dict[str, list[Distance]] = {"importance": [], "one mask": [], "ratio 0": []}
     for number, expected in enumerate(expectations, 1):
         log.info("Running the engine on image %d of %d", number, len(expectations))
@@ -68,20 +71,18 @@ def compare(engine: Engine, expectations: Sequence[Expected]) -> Report:
         pixel_error = max(pixel_error, int(np.abs(pixels.astype(np.int16) - expected.levels).max()))
         pixels = pixels[expected.chosen]
         own = backend.run(pixels, count)
-        keeps.append(keep_from_slots(own.slots, shapes.tokens))
-        same_mask = np.array_equal(keeps[-1], expected.keep)
+        selected = keep_from_slots(own.slots, shapes.tokens)
+        masks.append([selected, expected.keep, expected.shaken[kind]])
+        same_mask = np.array_equal(selected, expected.keep)
         masked = own if same_mask else backend.run(pixels, expected.slots(count, shapes.has_cls))
         unmasked = backend.run(pixels, shapes.tokens)
         distances["importance"].append(distance(own.importance, expected.importance))
         distances["one mask"].append(distance(masked.embeddings, expected.masked))
         distances["ratio 0"].append(distance(unmasked.embeddings, expected.stock))
 
-    keep = np.concatenate(keeps)
-    wanted = np.concatenate([expected.keep for expected in expectations])
-    shaken = np.concatenate([expected.shaken[kind] for expected in expectations])
-    firm = np.array(
-        [agreement(a, b) >= limits.agreement for a, b in zip(shaken, wanted, strict=True)]
-    )
+    keep, wanted, shaken = np.concatenate(masks, axis=1)
+    moved = 1 - np.array([agreement(a, b) for a, b in zip(shaken, wanted, strict=True)])
+    firm = moved <= TIE_SHARE * (1 - limits.agreement)
     worst = {name: Distance.worst(found) for name, found in distances.items()}
     checks = {
         "pixels": pixel_error <= 1,
@@ -113,7 +114,7 @@ def verify(
     encoder, source = checkpoint.load_encoder()
     checkpoint.check_is(manifest.source, source.fingerprint)
     processor = checkpoint.image_processor(manifest.most_tiles)
-    expectations = expect_all(checkpoint.family, encoder, processor, manifest.recipe, samples)
+    expectations = Expectations(checkpoint.family, encoder, processor, manifest.recipe, samples)
     del encoder
     gc.collect()
     return compare(load(folder, backend), expectations)

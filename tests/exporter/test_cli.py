@@ -10,6 +10,7 @@ import transformers
 from msgspec.structs import replace
 from PIL import Image
 
+from focus_export import expectations
 from focus_export.cli import main
 from focus_export.describe import prompt_ids
 from focus_runtime.folder import write_manifest
@@ -131,3 +132,9 @@ def test_an_image_processor_that_does_not_fit_is_refused(run, side):
     checkpoints.write_json(path, json.loads(path.read_text()) | sizes)
     status, _, err = run("llava", "--model", "model", "--out", "engine", *LAYERS)
     assert status == 1 and "112 px tiles" in err
+
+
+def test_a_selection_that_hangs_on_rounding_is_reported_and_not_judged(run, exported, monkeypatch):
+    monkeypatch.setitem(expectations.ROUNDING, "full", 0.5)
+    status, out, _ = run("verify", exported("llava"), "a.png")
+    assert status == 0 and "1 tiles of near-ties are not judged" in out

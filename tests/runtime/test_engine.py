@@ -1,15 +1,17 @@
 """The Python interface, on the CPU backends."""
 
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from focus_runtime import BatchError, FocusError, ImageError, MismatchError, UnavailableError, load
 from focus_runtime.backends import openvino
+from focus_runtime.folder import write_manifest
+from focus_runtime.manifest import read_manifest
 from tests.support.pictures import picture, relative_error
 
 
@@ -95,24 +97,24 @@ def test_wrong_requests(exported):
 
 @pytest.mark.parametrize(("error", "precision"), [(1.001, "bf16"), (2, "fp32")])
 def test_bf16_is_the_default_only_while_it_passes_the_probe(
-    exported, monkeypatch, empty_cache, error, precision
+    copied, monkeypatch, empty_cache, error, precision
 ):
     need_openvino()
-    folder, compile_graph = exported("llava", precision=None), openvino.compile_graph
+    folder, compile_graph = copied("llava"), openvino.compile_graph
+    write_manifest(folder, replace(read_manifest(folder), precision="auto"))
     run_stage = openvino.OpenVino._run_stage
     asked = []
 
-    def compile_in_fp32(path, *, bf16):
+    def compile_and_record(path, *, bf16):
         asked.append(bf16)
-        return compile_graph(path, bf16=False)
+        return compile_graph(path, bf16=bf16)
 
     def run_with_error(self, stage, feeds):
         scale = error if stage and self.precision == "bf16" else 1
         return [output * scale for output in run_stage(self, stage, feeds)]
 
-    shutil.rmtree(empty_cache, ignore_errors=True)
     monkeypatch.setattr(openvino, "cpu_has_bf16", lambda: True)
-    monkeypatch.setattr(openvino, "compile_graph", compile_in_fp32)
+    monkeypatch.setattr(openvino, "compile_graph", compile_and_record)
     monkeypatch.setattr(openvino.OpenVino, "_run_stage", run_with_error)
     assert load(folder, "openvino").backend.precision == precision
     assert asked[0] and asked[-1] == (precision == "bf16")
