@@ -73,14 +73,14 @@ def test_a_mistake_destroys_nothing(run, exported, arguments, message):
     assert before == {path: path.read_bytes() for path in Path().iterdir()}
 
 
-def test_build_then_inspect(run, copied):
+def test_build_then_inspect(run, copied, family):
     pytest.importorskip("tensorrt_rtx")
-    folder = copied("smolvlm")
+    folder = copied(family)
     assert "engines        none" in run("inspect", folder)[1]
     assert run("build", folder)[0] == 0
     assert "TensorRT-RTX" in run("inspect", folder)[1]
     manifest = json.loads(run("inspect", folder, "--json")[1])
-    assert manifest["recipe"] == {"source_layers": [1, 2], "focus_layers": [3, 4], "ratio": 0.35}
+    assert (manifest["family"], manifest["recipe"]["focus_layers"]) == (family, [3, 4])
     assert all((folder / name).stat().st_size > 100_000 for name in manifest["builds"][0]["stages"])
 
 
