@@ -17,18 +17,12 @@ from pathlib import Path
 import numpy as np
 from cuda.bindings import driver as real
 
-from focus_runtime import UnavailableError
 from focus_runtime.cuda import dpp
-from focus_runtime.cuda.device import find_gpu
 
 OK = real.CUresult.CUDA_SUCCESS
 GUARD = 256
 POISON = 0xFF
 
-try:
-    REAL_GPU = find_gpu()
-except UnavailableError:
-    REAL_GPU = None
 try:
     HAS_DRIVER = bool(real.cuDriverGetVersion())
 except RuntimeError:
