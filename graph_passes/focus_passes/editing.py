@@ -1,6 +1,6 @@
 """What the passes share: their error, and a short way to write nodes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from onnx_ir.passes.common import NameFixPass, ShapeInferencePass
 from focus_passes.dead_layers import drop_dead_layers
 
 FLOAT = ir.DataType.FLOAT
+INT32 = ir.DataType.INT32
 
 
 class PassError(ValueError):
@@ -29,17 +30,24 @@ class Ops:
         return lambda *inputs, **attributes: self.node(op_type, inputs, attributes).outputs[0]
 
     def node(
-        self, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any], outputs: int = 1
+        self, op_type: str, inputs: Sequence[Any], attributes: Mapping[str, Any], outputs: int = 1
     ) -> ir.Node:
         values = [x if x is None or isinstance(x, ir.Value) else self.constant(x) for x in inputs]
-        return ir.node(op_type, values, attributes, num_outputs=outputs, graph=self.graph)
+        return ir.node(op_type, values, dict(attributes), num_outputs=outputs, graph=self.graph)
 
-    def constant(self, data: Any) -> ir.Value:
-        array = np.asarray(data)
+    def constant(self, data: Any, dtype: ir.DataType | None = None) -> ir.Value:
+        array = np.asarray(data, None if dtype is None else dtype.numpy())
         tensor = ir.tensor(array.astype(np.float32) if array.dtype == np.float64 else array)
         value = self.node("Constant", [], {"value": tensor}).outputs[0]
         value.const_value, value.dtype, value.shape = tensor, tensor.dtype, ir.Shape(array.shape)
         return value
+
+    def indices(self, source: ir.Value, axis: int) -> ir.Value:
+        """0, 1, ... along an axis of `source`, in int32."""
+        return self.Range(np.int32(0), self.size(source, axis), np.int32(1))
+
+    def size(self, source: ir.Value, axis: int) -> ir.Value:
+        return self.Cast(self.Gather(self.Shape(source), axis), to=INT32)
 
 
 def typed(name: str, dtype: ir.DataType, shape: Sequence[Any]) -> ir.Value:
@@ -78,6 +86,17 @@ def operand(node: ir.Node, index: int) -> ir.Value:
     if value is None:
         raise PassError("graph check", f"{node.op_type} node {node.name!r} lacks input {index}")
     return value
+
+
+def upstream(values: Iterable[ir.Value | None]) -> set[ir.Value]:
+    """These values, and all that they are computed from."""
+    found: set[ir.Value] = set()
+    pending = list(values)
+    while pending:
+        if (value := pending.pop()) is not None and value not in found:
+            found.add(value)
+            pending += node.inputs if (node := value.producer()) is not None else ()
+    return found
 
 
 def replace(graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:

@@ -30,8 +30,7 @@ def gather_keys(model: ir.Model, layers: Sequence[Layer], *, spare_slot: bool) -
     keep.replace_all_uses_with(op.Greater(slots, np.int32(-1)))
 
     # A flat Gather, because ONNX Runtime's CUDA GatherND copies from the host on every run.
-    tile_count = op.Cast(op.Gather(op.Shape(slots), 0), to=ir.DataType.INT32)
-    first_rows = op.Mul(op.Range(np.int32(0), tile_count, np.int32(1)), np.int32(tokens))
+    first_rows = op.Mul(op.indices(slots, 0), np.int32(tokens))
     rows = op.Add(op.Max(slots, np.int32(0)), op.Unsqueeze(first_rows, [1]))
 
     gathered: dict[ir.Value, ir.Value] = {}

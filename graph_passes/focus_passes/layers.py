@@ -27,9 +27,26 @@ class Layer:
     output: ir.Value  # the hidden states that leave the layer
 
 
+def find_attentions(model: ir.Model) -> list[ir.Node]:
+    if attentions := [node for node in model.graph if node.op_type == "Attention"]:
+        return attentions
+    raise PassError("find_layers", "the graph has 0 Attention nodes")
+
+
+def output_projection(attention: ir.Node) -> ir.Node:
+    """The MatMul that mixes an attention's heads."""
+    node = attention
+    while node.op_type != "MatMul":
+        readers = node.outputs[0].consumers()
+        if len(readers) != 1 or readers[0].op_type not in ("Transpose", "Reshape", "Add", "MatMul"):
+            raise PassError("find_layers", f"{attention.name!r} has no output projection")
+        node = readers[0]
+    return node
+
+
 def find_layers(model: ir.Model, numbers: Iterable[int]) -> list[Layer]:
     """The pre-norm layers with these numbers, counted from 0 in order of execution."""
-    attentions = [node for node in model.graph if node.op_type == "Attention"]
+    attentions = find_attentions(model)
     layers = []
     for number in numbers:
         if not 0 <= number < len(attentions):

@@ -10,9 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from focus_passes.editing import FLOAT, Ops, finish
+from focus_passes.streaming import cast_lazily, largest
 
 PRODUCTS = {"MatMul", "Gemm", "Conv"}
-NORMS = {"LayerNormalization"}
+NORMS = {"LayerNormalization", "Pow"}  # an RMS norm starts by squaring
 FP16_MAX = float(np.finfo(np.float16).max)
 
 
@@ -26,7 +27,7 @@ def set_precision(model: ir.Model, half: ir.DataType, overflowing: Collection[st
             if value.const_value is None:
                 result = op.Cast(value, to=dtype)
             else:
-                tensor = _cast_lazily(value.const_value, dtype)
+                tensor = cast_lazily(value.const_value, dtype)
                 result = ir.Value(name=f"{value.name}.{dtype.short_name()}", const_value=tensor)
                 graph.register_initializer(result)
             result.dtype, result.shape = dtype, value.shape
@@ -64,17 +65,11 @@ def _needs_fp32(
     activations = [value for value in operands if value.const_value is None]
     if node.op_type in NORMS or any(v.name in overflowing for v in (*activations, *node.outputs)):
         return True
-    if half == ir.DataType.FLOAT16 and any(np.abs(w.numpy()).max() > FP16_MAX for w in weights):
+    if half == ir.DataType.FLOAT16 and any(largest(w) > FP16_MAX for w in weights):
         return True
     if node.op_type in PRODUCTS:
         return node.op_type == "Conv" and half == ir.DataType.BFLOAT16  # opset 20 has no such Conv
+    if node.op_type == "Gather" and weights:
+        return False  # a table of embeddings is as large as a product's weights
     feeds_norm = any(reader.op_type in NORMS for reader in node.outputs[0].consumers())
     return feeds_norm or any(value.dtype == FLOAT for value in activations)
-
-
-def _cast_lazily(tensor: ir.TensorProtocol, dtype: ir.DataType) -> ir.LazyTensor:
-    return ir.LazyTensor(
-        lambda: ir.tensor(tensor.numpy().astype(dtype.numpy())),
-        dtype,
-        ir.Shape(tensor.shape.numpy()),
-    )

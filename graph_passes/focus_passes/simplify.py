@@ -10,25 +10,35 @@ from onnx_ir.passes.common import (
 from onnxscript.optimizer import fold_constants
 
 from focus_passes.editing import Ops, dims, finish, operand
+from focus_passes.streaming import Streamed
 
 
 def simplify(model: ir.Model) -> None:
     """Ensures that weights feed their MatMul directly, and that reshapes have constant targets.
 
-    A reshape that reads the batch size from the pixels would tie stage 2 to stage 1's input.
+    A reshape that reads its sizes from the graph's input would tie stage 2 to stage 1, and pruned
+    rows to the length. Streamed weights keep their Transpose, so that they are copied as they lie.
     """
     # A trace's metadata holds stack traces, with the paths of the machine that made it.
     ClearMetadataAndDocStringPass()(model)
-    fold_constants(model, should_fold=lambda node: False if node.op_type == "Transpose" else None)
+    fold_constants(model, should_fold=lambda node: False if _copies_a_weight(node) else None)
     LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     IdentityEliminationPass()(model)
     finish(model)
     for node in list(model.graph):
-        if node.op_type == "Transpose" and operand(node, 0).const_value is not None:
-            _transpose_lazily(model.graph, node)
+        if node.op_type == "Transpose":
+            weight = operand(node, 0).const_value
+            if weight is not None and not isinstance(weight, Streamed):
+                _transpose_lazily(model.graph, node)
         elif node.op_type == "Reshape":
             _fix_target(model.graph, node)
     finish(model)
+
+
+def _copies_a_weight(node: ir.Node) -> bool:
+    return node.op_type == "Transpose" or any(
+        isinstance(value.const_value, Streamed) for value in node.inputs if value is not None
+    )
 
 
 def _transpose_lazily(graph: ir.Graph, node: ir.Node) -> None:
@@ -56,6 +66,9 @@ def _fix_target(graph: ir.Graph, node: ir.Node) -> None:
     if shape is None:
         return
     target = [dim if isinstance(dim, int) else -1 for dim in shape]
-    if target.count(-1) == 1:
+    if target.count(-1) > 1:  # 0 keeps the input's size on that axis
+        for axis, (old, new) in enumerate(zip(operand(node, 0).shape or (), shape, strict=False)):
+            target[axis] = 0 if target[axis] == -1 and old == new else target[axis]
+    if target.count(-1) == 1 or (0 in target and -1 not in target):
         node.replace_input_with(1, Ops(graph).constant(target))
         node.attributes.pop("allowzero", None)
