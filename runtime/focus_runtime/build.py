@@ -10,14 +10,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from focus_runtime.backends.base import precision_as_written
-from focus_runtime.backends.gpu import INPUTS, tensor_shapes
+from focus_runtime.backends.gpu import profile as encoder_profile
 from focus_runtime.backends.tensorrt import load_build
 from focus_runtime.cuda.device import Device, Gpu, find_gpu
+from focus_runtime.decoding.tensors import profile as decoder_profile
 from focus_runtime.errors import FocusError, UnavailableError
 from focus_runtime.files import replacing
 from focus_runtime.folder import Folder, open_folder, record, write_manifest
-from focus_runtime.manifest import STAGES, Build, Manifest
-from focus_runtime.selection import kept_count
+from focus_runtime.manifest import Build, DecoderManifest, Manifest
 from focus_runtime.tensorrt_library import Library, find_libraries
 
 log = logging.getLogger(__name__)
@@ -49,15 +49,13 @@ def build_engines(path: str | os.PathLike[str]) -> Build:
     files = dict(earlier.files)
     try:
         with Device().current() if gpu else nullcontext():
-            for stage in range(len(STAGES)):
-                log.info("Building stage %d with %s", stage + 1, library)
-                plan = build_stage(library, gpu, folder.path / STAGES[stage], earlier, stage)
-                names.append(_write_engine(folder.path, stage, library, gpu, plan))
+            for graph in earlier.graphs:
+                log.info("Building %s with %s", graph, library)
+                plan = build_graph(library, gpu, folder.path / graph, earlier)
+                names.append(_write_engine(folder.path / graph, library, gpu, plan))
                 files[names[-1]] = record(folder.path / names[-1])
                 del plan
-        build = Build(
-            library.name, library.version, str(gpu) if gpu else None, (names[0], names[1])
-        )
+        build = Build(library.name, library.version, str(gpu) if gpu else None, tuple(names))
         others = [b for b in earlier.builds if (b.library, b.gpu) != (build.library, build.gpu)]
         in_use = {name for kept in (build, *others) for name in kept.stages}
         outdated = {name for old in earlier.builds for name in old.stages} - in_use
@@ -73,10 +71,8 @@ def build_engines(path: str | os.PathLike[str]) -> Build:
     return build
 
 
-def build_stage(
-    library: Library, gpu: Gpu | None, path: Path, manifest: Manifest, stage: int
-) -> Any:
-    trt, shapes = library.module, manifest.shapes
+def build_graph(library: Library, gpu: Gpu | None, path: Path, manifest: Manifest) -> Any:
+    trt = library.module
     builder = trt.Builder(library.logger)
     # Precision is written in the graph. TensorRT 10 needs this flag to respect that.
     strongly_typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
@@ -87,7 +83,8 @@ def build_stage(
         raise FocusError(f"{library} cannot parse {path}: {errors}")
 
     config = builder.create_builder_config()
-    if precision_as_written(manifest) == "fp32":
+    # What is fp32 in a decoder's graphs, such as the image tokenizer, is meant to be.
+    if precision_as_written(manifest) == "fp32" or isinstance(manifest, DecoderManifest):
         config.clear_flag(trt.BuilderFlag.TF32)
     if library.is_rtx and gpu:
         config.num_compute_capabilities = 1
@@ -96,14 +93,13 @@ def build_stage(
         ):
             raise FocusError(f"{library} cannot build for {gpu}.")
 
-    usual_kept = min(
-        kept_count(manifest.recipe.ratio, shapes.tokens) + shapes.has_cls, shapes.tokens
-    )
-    usual_tiles = min(manifest.most_tiles, shapes.max_batch)
-    limits = [(1, 1), (usual_tiles, usual_kept), (shapes.max_batch, shapes.tokens)]
+    if isinstance(manifest, DecoderManifest):
+        limits = decoder_profile(manifest, path.name)
+    else:
+        limits = encoder_profile(manifest, path.name)
     profile = builder.create_optimization_profile()
-    for name in INPUTS[stage]:
-        profile.set_shape(name, *(tensor_shapes(shapes, *limit)[name] for limit in limits))
+    for name in limits[0]:
+        profile.set_shape(name, *(shapes[name] for shapes in limits))
     config.add_optimization_profile(profile)
 
     plan = builder.build_serialized_network(network, config)
@@ -115,13 +111,13 @@ def build_stage(
     return plan
 
 
-def _write_engine(folder: Path, stage: int, library: Library, gpu: Gpu | None, plan: Any) -> str:
+def _write_engine(graph: Path, library: Library, gpu: Gpu | None, plan: Any) -> str:
     """The name includes a digest, so a rebuild never overwrites a file that the manifest lists."""
     digest = hashlib.sha256(plan).hexdigest()[:8]
     target = f"sm{gpu.capability}" if gpu else "portable"
     version = library.version.partition("+")[0]
-    name = f"stage{stage + 1}.{library.name}-{version}.{target}.{digest}.engine"
-    with replacing(folder / name) as partial:
+    name = f"{graph.stem}.{library.name}-{version}.{target}.{digest}.engine"
+    with replacing(graph.with_name(name)) as partial:
         partial.write_bytes(plan)
     return name
 

@@ -11,15 +11,23 @@ import numpy as np
 
 from focus_runtime import commands
 from focus_runtime.build import build_engines
-from focus_runtime.engine import Result, load
+from focus_runtime.bundle import read_bundle
+from focus_runtime.decoding.display import filling_in, printable
+from focus_runtime.decoding.unmasking import Settings
+from focus_runtime.encoder import Result
+from focus_runtime.engine import load
 from focus_runtime.errors import FocusError, ImageError
 from focus_runtime.files import replacing
 from focus_runtime.folder import open_folder
-from focus_runtime.manifest import Manifest
+from focus_runtime.images import read_image
+from focus_runtime.manifest import DecoderManifest, EncoderManifest
 from focus_runtime.picture import mask_picture
-from focus_runtime.selection import check_ratio, kept_count
+from focus_runtime.selection import check_ratio
+from focus_runtime.summaries import bundle_summary, folder_summary
 
 log = logging.getLogger(__name__)
+
+SAMPLING = ("steps", "block", "temperature", "seed", "guidance", "stop")
 
 
 def encode(arguments: argparse.Namespace) -> int:
@@ -30,7 +38,8 @@ def encode(arguments: argparse.Namespace) -> int:
     _check_outputs(arguments.out, pictures, images)
     if arguments.ratio is not None:
         check_ratio(arguments.ratio)
-    engine = load(arguments.folder, arguments.backend)
+    folder = open_folder(arguments.folder, EncoderManifest)
+    engine = load(folder, arguments.backend, arguments.bundle)
 
     rows: list[dict[str, object]] = []
     lines = []
@@ -79,44 +88,68 @@ def _store(archive: zipfile.ZipFile, label: str, name: str, result: Result) -> N
             np.save(member, value, allow_pickle=False)
 
 
+def generate(arguments: argparse.Namespace) -> None:
+    options = {name: getattr(arguments, name) for name in SAMPLING}
+    Settings(**options)  # a mistake is refused before the weights load
+    image = read_image(arguments.image) if arguments.image else None
+    folder = open_folder(arguments.folder, DecoderManifest)
+    engine = load(folder, arguments.backend, arguments.bundle)
+    options |= {"length": arguments.length, "strength": arguments.strength}
+    with filling_in(engine) as on_step:
+        answer = engine.generate(image, arguments.prompt, on_step=on_step, **options)
+    if not answer.ended:
+        log.info("The answer fills its %d tokens. --length gives it more.", arguments.length)
+    data = {"backend": engine.backend.description, **vars(answer), "ids": answer.ids.tolist()}
+    commands.report(arguments, data, printable(answer.text))
+
+
 def build(arguments: argparse.Namespace) -> None:
     built = build_engines(arguments.folder)
     commands.report(arguments, built, f"Built with {built}: {', '.join(built.stages)}")
 
 
 def inspect(arguments: argparse.Namespace) -> None:
-    manifest = open_folder(arguments.folder).manifest
-    commands.report(arguments, manifest, summary(manifest))
+    if arguments.folder.is_file():
+        bundle = read_bundle(arguments.folder)
+        commands.report(arguments, bundle, printable(bundle_summary(bundle)))
+    else:
+        manifest = open_folder(arguments.folder).manifest
+        commands.report(arguments, manifest, folder_summary(manifest))
 
 
-def summary(manifest: Manifest) -> str:
-    shapes, recipe, source = manifest.shapes, manifest.recipe, manifest.source
-    kept = kept_count(recipe.ratio, shapes.tokens)
-    size = sum(file.size for file in manifest.files.values())
-    rows = {
-        "family": manifest.family,
-        "source": source.model + (f" at {source.revision}" if source.revision else ""),
-        "target": f"{manifest.target}, precision {manifest.precision}",
-        "source layers": "{}-{}".format(*recipe.source_layers),
-        "focus layers": "{}-{}".format(*recipe.focus_layers),
-        "ratio": f"{recipe.ratio}: selects {kept} of {shapes.tokens} tokens a tile",
-        "tiles": f"{shapes.tile_size} px, up to {manifest.most_tiles} an image",
-        "max batch": f"{shapes.max_batch} tiles",
-        "embeddings": f"{shapes.output_tokens} x {shapes.output_width} a tile",
-        "engines": "; ".join(map(str, manifest.builds)) or "none",
-        "files": f"{len(manifest.files)}, {size / 1e6:.1f} MB, checksums match",
-    }
-    return "\n".join(f"{name:14} {value}" for name, value in rows.items())
+def add_generate_options(command: argparse.ArgumentParser) -> None:
+    add, positive = command.add_argument, commands.positive
+    add("image", nargs="?", metavar="IMAGE", help="left out for llada, which reads only text")
+    add("--prompt", required=True, metavar="TEXT")
+    commands.add_bundle(command, "the shifts to apply (default: the folder's own, if it has one)")
+    add("--strength", type=float, metavar="S", help="default: the bundle's; 0: no shifts")
+    add("--length", type=positive, default=128, metavar="N", help="answer tokens (default: 128)")
+    add("--steps", type=positive, metavar="N", help="default: 64, or half the length if more")
+    add("--block", type=positive, default=128, metavar="N", help="filled in turn (default: 128)")
+    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest")
+    add("--seed", type=int, metavar="N", help="makes a temperature's draws repeatable")
+    add("--guidance", type=float, default=0.0, metavar="G", help="its scale (default: 0, none)")
+    add(
+        "--no-stop", dest="stop", action="store_false", help="fill the blocks after end of text too"
+    )
+    commands.add_backend(command)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="focus-run", description="Run an engine folder.")
     group = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(run: commands.Command, summary: str, example: str) -> argparse.ArgumentParser:
+    def add(
+        run: commands.Command, summary: str, example: str, path: str = "DIR"
+    ) -> argparse.ArgumentParser:
         name = run.__name__
         command = commands.add_command(group, name, run, summary, f"focus-run {name} {example}")
-        command.add_argument("folder", type=Path, metavar="DIR", help="the engine folder")
+        command.add_argument(
+            "folder",
+            type=Path,
+            metavar=path,
+            help="the engine folder" + " or bundle" * (path != "DIR"),
+        )
         return command
 
     command = add(encode, "turn images into embeddings", "engine/ photo.jpg --out photo.npz")
@@ -124,7 +157,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     command.add_argument("--out", type=Path, required=True, metavar="FILE.npz")
     command.add_argument("--picture", type=Path, metavar="FILE.png", help="also draw the mask")
     commands.add_ratio(command)
+    commands.add_bundle(command, "take the ratio from this bundle")
     commands.add_backend(command)
+    example = 'engine/ photo.jpg --prompt "Is there a dog?" --bundle uvc.bundle'
+    add_generate_options(add(generate, "answer a question with a diffusion decoder", example))
     add(build, "build TensorRT engines for this device", "engine/")
-    add(inspect, "check an engine folder's files and show what it holds", "engine/")
+    add(
+        inspect, "check an engine folder or a bundle, and show what it holds", "engine/", "DIR|FILE"
+    )
     return commands.run(parser, argv)

@@ -5,6 +5,7 @@ import logging
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,6 +15,7 @@ from focus_runtime.errors import FocusError
 
 Command = Callable[[argparse.Namespace], int | None]
 INTERRUPTED = 130
+PACKAGES = ("focus_runtime", "focus_calibration", "focus_export")
 
 
 def add_command(
@@ -43,6 +45,16 @@ def add_ratio(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_bundle(parser: argparse.ArgumentParser, about: str) -> None:
+    parser.add_argument("--bundle", type=Path, metavar="FILE", help=about)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"give a whole number from 1, not {text!r}")
+    return int(text)
+
+
 def report(arguments: argparse.Namespace, data: object, text: str) -> None:
     print(msgspec.json.encode(data).decode() if arguments.json else text)
 
@@ -50,7 +62,7 @@ def report(arguments: argparse.Namespace, data: object, text: str) -> None:
 def run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
     arguments = parser.parse_args(argv)
     handler = logging.StreamHandler()
-    loggers = [logging.getLogger(package) for package in ("focus_runtime", "focus_export")]
+    loggers = [logging.getLogger(package) for package in PACKAGES]
     for logger in loggers:
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)

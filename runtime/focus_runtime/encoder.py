@@ -1,23 +1,18 @@
 """The encoder pipeline as users call it: images in, embeddings out."""
 
-import logging
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
 import numpy as np
 
-from focus_runtime.backends import open_backend
-from focus_runtime.backends.base import Backend
+from focus_runtime.backends.encoder import EncoderBackend
+from focus_runtime.bundle import Bundle
 from focus_runtime.errors import BatchError, ImageError
-from focus_runtime.folder import open_folder
 from focus_runtime.images import ImageLike, name_of, read_image
-from focus_runtime.manifest import Manifest
+from focus_runtime.manifest import EncoderManifest
 from focus_runtime.preprocessing import Tiles, prepare
 from focus_runtime.selection import keep_from_slots, kept_count
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,12 +22,15 @@ class Result:
     grid: tuple[int, int]  # rows and columns of tiles; an overview follows if there are several
 
 
-class Engine:
-    """A loaded engine folder. Threads may share one; their runs take turns."""
+class Encoder:
+    """A loaded encoder folder. Threads may share one; their runs take turns."""
 
-    def __init__(self, manifest: Manifest, backend: Backend) -> None:
+    def __init__(
+        self, manifest: EncoderManifest, backend: EncoderBackend, bundle: Bundle | None = None
+    ) -> None:
         self.manifest = manifest
         self.backend = backend
+        self.ratio = (bundle.require_recipe() if bundle else manifest.recipe).ratio
 
     @overload
     def encode(
@@ -65,7 +63,7 @@ class Engine:
         self, images: Iterable[ImageLike], *, ratio: float | None = None, on_device: bool = False
     ) -> Iterator[Result | ImageError]:
         """Yield a result or an error for each image in turn, holding one batch at a time."""
-        ratio = self.manifest.recipe.ratio if ratio is None else ratio
+        ratio = self.ratio if ratio is None else ratio
         count = kept_count(ratio, self.manifest.shapes.tokens)
         batch: list[Tiles | ImageError] = []
         tiles = 0
@@ -106,15 +104,3 @@ class Engine:
                 keep_from_slots(outputs.slots[start:end], shapes.tokens),
                 item.grid,
             )
-
-
-def load(folder: str | os.PathLike[str], backend: str = "auto") -> Engine:
-    """Open an engine folder, check its files, and prove it on this backend and device.
-
-    `backend` is auto, tensorrt, cuda, cpu, openvino or onnxruntime. `auto` takes the fastest that
-    this machine has, and `cpu` the faster of the last two.
-    """
-    opened = open_folder(folder)
-    engine = Engine(opened.manifest, open_backend(opened, backend))
-    log.info("Running on %s", engine.backend.description)
-    return engine

@@ -7,24 +7,45 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 from focus_runtime import cache
 from focus_runtime.errors import FocusError
 from focus_runtime.files import beside, replacing
-from focus_runtime.manifest import MANIFEST, FileRecord, Manifest, read_manifest
+from focus_runtime.manifest import MANIFEST, DecoderManifest, FileRecord, Manifest, read_manifest
+
+M = TypeVar("M", bound=Manifest)
 
 
 @dataclass(frozen=True)
-class Folder:
+class Folder(Generic[M]):
     """An engine folder whose files match its manifest."""
 
     path: Path
-    manifest: Manifest
+    manifest: M
 
 
-def open_folder(path: str | os.PathLike[str]) -> Folder:
+def manifest_of(path: str | os.PathLike[str], pipeline: type[M]) -> M:
+    """The manifest of a folder that has to be of one pipeline."""
+    manifest = read_manifest(Path(path))
+    if isinstance(manifest, pipeline):
+        return manifest
+    kind, command = (
+        ("a decoder", "generate")
+        if isinstance(manifest, DecoderManifest)
+        else ("an encoder", "encode")
+    )
+    raise FocusError(
+        f"{path} holds {kind}, {manifest.family}, which this command does not take. Use "
+        f"`focus-run {command}`."
+    )
+
+
+def open_folder(
+    path: str | os.PathLike[str], pipeline: type[Manifest] | None = None
+) -> Folder[Any]:
     folder = Path(path)
-    manifest = read_manifest(folder)
+    manifest = manifest_of(folder, pipeline) if pipeline else read_manifest(folder)
     for name, expected in manifest.files.items():
         file = folder / name
         if not file.is_file():
@@ -55,6 +76,10 @@ def record(file: Path) -> FileRecord:
         while block := stream.read(1 << 20):
             sha256.update(block)
         return FileRecord(stream.tell(), sha256.hexdigest())
+
+
+def records(folder: Path) -> dict[str, FileRecord]:
+    return {file.name: record(file) for file in sorted(folder.iterdir())}
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -1,11 +1,12 @@
 """Read what users bring as the upright RGB picture that they see."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from focus_runtime.errors import ImageError
+from focus_runtime.errors import FocusError, ImageError
 
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
 
@@ -42,6 +43,19 @@ def name_of(image: ImageLike) -> str:
     if isinstance(image, str | os.PathLike):
         return os.fspath(image)
     return getattr(image, "filename", "") or "the image"
+
+
+def list_images(folder: Path) -> list[Path]:
+    """A folder's images at any depth, by their suffixes, in order."""
+    suffixes = {suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS}
+    paths = sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in suffixes and not path.name.startswith(".")
+    )
+    if not paths:
+        raise FocusError(f"{folder} is not a folder with images in it. Check --images.")
+    return paths
 
 
 def _from_array(array: np.ndarray) -> Image.Image:

@@ -6,14 +6,21 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from focus_runtime.decoding.prompt import Layout
 from focus_runtime.errors import FocusError
 from focus_runtime.preprocessing import Preprocessing
+from focus_runtime.versioned import read_versioned
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 STAGES = ("stage1.onnx", "stage2.onnx")
 SELECTION = "selection.onnx"
+DECODER = "decoder.onnx"
+SAMPLER = "sampler.onnx"
+IMAGE_TOKENIZER = "image_tokenizer.onnx"
+TEXT_TOKENIZER = "tokenizer.json"
 PROBE = "probe.npz"
+BUNDLE = "default.bundle"
 TITLES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
 
 Target = Literal["cpu", "cuda", "tensorrt"]
@@ -55,6 +62,37 @@ class Shapes(Struct, frozen=True):
         return self.patches_per_side**2 + self.has_cls
 
 
+class DecoderShapes(Struct, frozen=True):
+    layers: Positive
+    heads: Positive
+    head_size: Positive
+    vocabulary: Positive
+    group_size: Positive  # the sampler draws a group of tokens, then one of its members
+    max_length: Positive  # of a prompt and its answer
+    max_block: Positive
+    max_batch: Positive  # sequences in one run
+
+    @property
+    def shift(self) -> tuple[int, int, int]:
+        return self.layers, self.heads, self.head_size
+
+    @property
+    def draws(self) -> int:
+        """The random numbers that one proposal takes."""
+        return -(-self.vocabulary // self.group_size) + self.group_size
+
+
+class ImageTokenizer(Struct, frozen=True):
+    source: Source
+    preprocessing: Preprocessing
+    stride: Positive  # pixels along each side of a code
+    channels: Positive  # of the latents
+
+    @property
+    def most_codes(self) -> int:
+        return max(width * height for width, height in self.preprocessing.sizes) // self.stride**2
+
+
 class FileRecord(Struct, frozen=True):
     size: int
     sha256: str
@@ -66,40 +104,66 @@ class Build(Struct, frozen=True):
     library: LibraryName
     version: str
     gpu: str | None  # None for TensorRT-RTX's portable engines
-    stages: tuple[FileName, FileName]
+    stages: tuple[FileName, ...]  # an engine for each of the manifest's `graphs`
 
     def __str__(self) -> str:
         return f"{TITLES[self.library]} {self.version} for {self.gpu or 'RTX GPUs from SM 8.0'}"
 
 
-class Manifest(Struct, frozen=True, kw_only=True):
+class _Manifest(Struct, frozen=True, kw_only=True, tag_field="pipeline"):
     format_version: int = FORMAT_VERSION
-    pipeline: Literal["encoder"] = "encoder"
     family: str
     source: Source
     target: Target
     precision: Precision
-    recipe: Recipe
-    preprocessing: Preprocessing
-    shapes: Shapes
     files: dict[FileName, FileRecord]
     builds: tuple[Build, ...] = ()
-
-    @property
-    def most_tiles(self) -> int:
-        return self.preprocessing.most_tiles(self.shapes.tile_size)
 
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
 
+class EncoderManifest(_Manifest, frozen=True, kw_only=True, tag="encoder"):
+    recipe: Recipe
+    preprocessing: Preprocessing
+    shapes: Shapes
+
+    @property
+    def graphs(self) -> tuple[str, ...]:
+        """Those that a GPU runs."""
+        return STAGES
+
+    @property
+    def required_files(self) -> tuple[str, ...]:
+        return *self.graphs, SELECTION, PROBE
+
+    @property
+    def most_tiles(self) -> int:
+        return self.preprocessing.most_tiles(self.shapes.tile_size)
+
+
+class DecoderManifest(_Manifest, frozen=True, kw_only=True, tag="decoder"):
+    shapes: DecoderShapes
+    mask_id: Annotated[int, Meta(ge=0)]
+    end_ids: Annotated[tuple[int, ...], Meta(min_length=1)]  # end of text comes first
+    layout: Layout | None  # None without a text tokenizer
+    image_tokenizer: ImageTokenizer | None
+
+    @property
+    def graphs(self) -> tuple[str, ...]:
+        return DECODER, SAMPLER, *([IMAGE_TOKENIZER] if self.image_tokenizer else [])
+
+    @property
+    def required_files(self) -> tuple[str, ...]:
+        return *self.graphs, PROBE, *([TEXT_TOKENIZER] if self.layout else [])
+
+
+Manifest = EncoderManifest | DecoderManifest
+
+
 def graph_precision(target: Target, precision: Precision) -> Precision:
     """The type written in the graphs. For a CPU, OpenVINO derives bf16 from an fp32 graph."""
     return "fp32" if precision == "auto" or (target, precision) == ("cpu", "bf16") else precision
-
-
-class _Header(Struct):
-    format_version: int
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -109,18 +173,12 @@ def read_manifest(folder: Path) -> Manifest:
             f"{folder} is not an engine folder: there is no {path}. "
             "Make one with `focus-export FAMILY --out DIR`."
         )
-    try:
-        text = path.read_text("utf-8-sig")
-        version = msgspec.json.decode(text, type=_Header).format_version
-        if version > FORMAT_VERSION:
-            raise FocusError(
-                f"{path} has format version {version}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade focus-runtime."
-            )
-        manifest = msgspec.json.decode(text, type=Manifest)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise FocusError(f"{path} is damaged: {error}. Copy or export the folder again.") from error
+    manifest: Manifest = read_versioned(
+        path, Manifest, FORMAT_VERSION, "is damaged", "Copy or export the folder again."
+    )
     engines = (name for build in manifest.builds for name in build.stages)
-    if unlisted := {*STAGES, SELECTION, PROBE, *engines} - set(manifest.files):
+    if unlisted := {*manifest.required_files, *engines} - set(manifest.files):
         raise FocusError(f"{path} is damaged: it has no checksum for {min(unlisted)}.")
+    if any(len(build.stages) != len(manifest.graphs) for build in manifest.builds):
+        raise FocusError(f"{path} is damaged: a build does not have one engine for each graph.")
     return manifest

@@ -1,6 +1,6 @@
-"""Image geometry, as general steps with parameters. Normalisation is part of stage 1's graph.
+"""Image geometry, as general steps with parameters. Normalisation is in the graphs.
 
-The arithmetic, down to its order and rounding, is that of transformers' Pillow processors.
+The arithmetic, down to its order and rounding, is that of each model's published processor.
 """
 
 from dataclasses import dataclass
@@ -11,12 +11,11 @@ from msgspec import Meta, Struct
 from PIL import Image
 
 from focus_runtime.errors import ImageError
-from focus_runtime.resizing import resize
+from focus_runtime.resizing import Size, resize, resize_and_crop
 
 Side = Annotated[int, Meta(gt=0, le=8192)]
 Level = Annotated[int, Meta(ge=0, le=255)]
 
-MAX_UNCROPPED_PIXELS = 1 << 24
 MAX_PADDED_SIDE = 16384  # a gigabyte
 
 
@@ -45,23 +44,32 @@ class Cover(_Step, frozen=True):
 
     short_side: Side
     crop: Side
+    round_offset: bool = False  # half to even, as torchvision does; transformers rounds down
 
     def apply(self, image: Image.Image, resample: int) -> Image.Image:
         width, height = (int(self.short_side * side / min(image.size)) for side in image.size)
-        left, top = (width - self.crop) // 2, (height - self.crop) // 2
+        whole = round if self.round_offset else int
+        left, top = (whole((side - self.crop) / 2) for side in (width, height))
         box = (left, top, left + self.crop, top + self.crop)
-        if width * height <= max(MAX_UNCROPPED_PIXELS, image.width * image.height):
-            return resize(image, (width, height), resample, box)
-        # A sliver would grow to gigabytes, so only the part that survives the crop is scaled.
-        x, y = image.width / width, image.height / height
-        margin = 4  # past any filter's reach when enlarging
-        x0, y0 = max(int(left * x) - margin, 0), max(int(top * y) - margin, 0)
-        part = image.crop((x0, y0, image.width - x0, image.height - y0))
-        source = (left * x - x0, top * y - y0, box[2] * x - x0, box[3] * y - y0)
-        rows = part.resize(
-            (self.crop, part.height), resample, (source[0], 0, source[2], part.height)
-        )
-        return rows.resize((self.crop, self.crop), resample, (0, source[1], self.crop, source[3]))
+        return resize_and_crop(image, (width, height), resample, box)
+
+
+class Nearest(_Step, frozen=True):
+    """Cover the one of `sizes` that has the nearest aspect ratio, and cut it from the centre."""
+
+    sizes: Annotated[tuple[tuple[Side, Side], ...], Meta(min_length=1)]  # width, height
+
+    def apply(self, image: Image.Image, resample: int) -> Image.Image:
+        def scales(size: Size) -> list[float]:
+            return sorted([size[0] / image.width, size[1] / image.height])
+
+        crop = max(self.sizes, key=lambda size: (scales(size)[0] / scales(size)[1], size))
+        while scales(crop)[1] <= 0.5:
+            image = resize(image, (image.width // 2, image.height // 2), Image.Resampling.BOX)
+        width, height = (round(side * scales(crop)[1]) for side in image.size)
+        left, top = (width - crop[0]) // 2, (height - crop[1]) // 2
+        box = (left, top, left + crop[0], top + crop[1])
+        return resize_and_crop(image, (width, height), resample, box)
 
 
 class Fit(_Step, frozen=True):
@@ -95,12 +103,27 @@ class Stretch(_Step, frozen=True):
         return resize(image, (self.side, self.side), resample)
 
 
-Step = Pad | Cover | Fit | Align | Stretch
+Step = Pad | Cover | Nearest | Fit | Align | Stretch
 
 
 class Preprocessing(Struct, frozen=True):
     steps: tuple[Step, ...]
     resample: Annotated[int, Meta(ge=0, le=5)]  # Pillow's number for the filter
+
+    def apply(self, image: Image.Image) -> Image.Image:
+        for step in self.steps:
+            image = step.apply(image, self.resample)
+        return image
+
+    @property
+    def sizes(self) -> tuple[Size, ...]:
+        """Every size that a decoder's steps give."""
+        last = self.steps[-1]
+        return (
+            last.sizes
+            if isinstance(last, Nearest)
+            else (self.apply(Image.new("RGB", (1, 1))).size,)
+        )
 
     def most_tiles(self, side: int) -> int:
         """The tiles of a square image, overview included."""
@@ -115,8 +138,7 @@ class Tiles:
 
 def prepare(image: Image.Image, preprocessing: Preprocessing, side: int) -> Tiles:
     """Run the steps and cut tiles in row order. Several tiles are followed by an overview."""
-    for step in preprocessing.steps:
-        image = step.apply(image, preprocessing.resample)
+    image = preprocessing.apply(image)
     rows, columns = image.height // side, image.width // side
     count = rows * columns
     pixels = np.empty((count + (count > 1), side, side, 3), np.uint8)

@@ -9,6 +9,7 @@ from PIL import Image
 Size = tuple[int, int]  # width, height
 Box = tuple[int, int, int, int]
 
+MAX_UNCROPPED_PIXELS = 1 << 24
 MAX_THREADS = 8
 PIXELS_PER_THREAD = 200_000  # below this, a thread costs more than it saves
 
@@ -27,6 +28,22 @@ def resize(image: Image.Image, size: Size, resample: int, crop: Box | None = Non
         image = image.crop((left, 0, right, image.height))
     image = _one_pass(image, (image.width, size[1]), resample)
     return image.crop((0, top, image.width, bottom)) if crop else image
+
+
+def resize_and_crop(image: Image.Image, size: Size, resample: int, box: Box) -> Image.Image:
+    """The same, for a `box` at the centre of an image that may be a sliver."""
+    if size[0] * size[1] <= max(MAX_UNCROPPED_PIXELS, image.width * image.height):
+        return resize(image, size, resample, box)
+    # A sliver would grow to gigabytes, so only the part that survives the crop is scaled.
+    left, top, right, bottom = box
+    x, y = image.width / size[0], image.height / size[1]
+    margin = 4  # past any filter's reach when enlarging
+    x0, y0 = max(int(left * x) - margin, 0), max(int(top * y) - margin, 0)
+    part = image.crop((x0, y0, image.width - x0, image.height - y0))
+    source = (left * x - x0, top * y - y0, right * x - x0, bottom * y - y0)
+    width, height = right - left, bottom - top
+    rows = part.resize((width, part.height), resample, (source[0], 0, source[2], part.height))
+    return rows.resize((width, height), resample, (0, source[1], width, source[3]))
 
 
 def _columns_may_go_first(image: Image.Image, size: Size) -> bool:

@@ -3,16 +3,19 @@
 import logging
 import platform
 import shutil
+from collections.abc import Iterator
 from importlib import import_module
+from typing import Any
 
 from focus_runtime.backends.base import Backend
+from focus_runtime.backends.openvino import cpu_has_bf16
 from focus_runtime.errors import FocusError, UnavailableError
 from focus_runtime.folder import Folder
+from focus_runtime.manifest import DecoderManifest
 
 log = logging.getLogger(__name__)
 
 _ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
-_CPU = ("openvino", "onnxruntime") if _ON_X86 else ("onnxruntime",)
 _GPU = ("tensorrt", "cuda")
 _MODULES = {
     "tensorrt": "tensorrt",
@@ -20,16 +23,15 @@ _MODULES = {
     "openvino": "openvino",
     "onnxruntime": "onnxruntime_cpu",
 }
-_GROUPS = {"auto": (*_GPU, *_CPU), "cpu": _CPU}
-BACKENDS = (*_GROUPS, *_MODULES)
+BACKENDS = ("auto", "cpu", *_MODULES)
 
 
-def open_backend(folder: Folder, name: str) -> Backend:
+def open_backend(folder: Folder[Any], name: str) -> Any:
     """The first of the named backends that this machine has, once it has passed the probe."""
     if name not in BACKENDS:
         raise FocusError(f"There is no backend {name!r}. Choose from {', '.join(BACKENDS)}.")
     passed_over: dict[str, UnavailableError] = {}
-    for candidate in _GROUPS.get(name, (name,)):
+    for candidate in _candidates(folder, name):
         try:
             backend: Backend = import_module(f"{__name__}.{_MODULES[candidate]}").load(folder)
         except UnavailableError as error:
@@ -40,6 +42,26 @@ def open_backend(folder: Folder, name: str) -> Backend:
             log.warning("Using the CPU, not a GPU.\n%s", _listed(passed_over))
         return backend
     raise UnavailableError(f"Backend {name} cannot run {folder.path}.\n{_listed(passed_over)}")
+
+
+def _candidates(folder: Folder[Any], name: str) -> Iterator[str]:
+    if name in _MODULES:
+        yield name
+        return
+    if name == "auto":
+        yield from _GPU
+    cpu = ["openvino", "onnxruntime"] if _ON_X86 else ["onnxruntime"]
+    # In fp32 the two are level, and OpenVINO would hold a decoder's weights at twice their size.
+    if _ON_X86 and isinstance(folder.manifest, DecoderManifest) and not _would_use_bf16(folder):
+        cpu.reverse()
+    yield from cpu
+
+
+def _would_use_bf16(folder: Folder[Any]) -> bool:
+    try:
+        return folder.manifest.precision != "fp32" and cpu_has_bf16()
+    except UnavailableError:
+        return False
 
 
 def _listed(errors: dict[str, UnavailableError]) -> str:

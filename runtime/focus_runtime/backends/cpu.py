@@ -1,4 +1,4 @@
-"""What the CPU backends share: one tile at a time, with selection on ONNX Runtime."""
+"""An encoder on a CPU: one tile at a time, with selection on ONNX Runtime."""
 
 import platform
 from abc import abstractmethod
@@ -6,16 +6,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from focus_runtime.backends.base import Backend, Outputs
+from focus_runtime.backends.encoder import EncoderBackend, Outputs
 from focus_runtime.backends.sessions import cpu_session
 from focus_runtime.folder import Folder
-from focus_runtime.manifest import SELECTION
+from focus_runtime.manifest import SELECTION, EncoderManifest
+
+CPU_NAME = f"{platform.machine()} CPU"
 
 
-class CpuBackend(Backend):
-    def __init__(self, folder: Folder, library: str, precision: str, device: str = "") -> None:
+class CpuBackend(EncoderBackend):
+    def __init__(
+        self, folder: Folder[EncoderManifest], library: str, precision: str, device: str = CPU_NAME
+    ) -> None:
         # One tile already fills the cores, and its activations stay in their caches.
-        device = device or f"{platform.machine()} CPU"
         super().__init__(folder.manifest, library, device, precision, max_batch=1)
         self._selection = cpu_session(folder.path / SELECTION)
 

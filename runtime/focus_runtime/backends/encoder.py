@@ -1,16 +1,14 @@
-"""The one interface over every backend."""
+"""The encoder pipeline's one interface over every backend."""
 
-import threading
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from focus_runtime.errors import FocusError, MismatchError, UnavailableError
-from focus_runtime.manifest import Manifest, graph_precision
+from focus_runtime.backends.base import Backend
+from focus_runtime.errors import FocusError, MismatchError
+from focus_runtime.manifest import EncoderManifest
 from focus_runtime.selection import all_slots
 
 
@@ -27,17 +25,12 @@ class Outputs:
         return Outputs(*(array[tiles] for array in vars(self).values()))
 
 
-class Backend(ABC):
-    name: str
-
+class EncoderBackend(Backend, ABC):
     def __init__(
-        self, manifest: Manifest, library: str, device: str, precision: str, max_batch: int
+        self, manifest: EncoderManifest, library: str, device: str, precision: str, max_batch: int
     ) -> None:
+        super().__init__(library, device, precision, max_batch)
         self.shapes = manifest.shapes
-        self.precision = precision
-        self.max_batch = max_batch
-        self.description = f"{library}, {device}, {precision}"
-        self._lock = threading.Lock()
 
     def run(
         self, pixels: np.ndarray, kept: int | np.ndarray, *, on_device: bool = False
@@ -75,21 +68,3 @@ class Backend(ABC):
 
     def _device_array(self, shape: tuple[int, ...]) -> Any:
         raise FocusError(f"on_device needs a GPU backend, and this engine runs on {self.name}.")
-
-
-def precision_as_written(manifest: Manifest) -> str:
-    """The precision of a backend that runs the graphs' own types."""
-    written = graph_precision(manifest.target, manifest.precision)
-    if manifest.precision not in ("auto", written):
-        raise UnavailableError(
-            "This folder asks for bf16 on a CPU, which only OpenVINO computes. Export it again "
-            "without --precision."
-        )
-    return written
-
-
-def require(module: str, package: str) -> ModuleType:
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise UnavailableError(f"Cannot import {module} ({error}). Install {package}.") from error

@@ -1,4 +1,4 @@
-"""What the GPU backends share: one stream, one set of device buffers, and the selection kernel.
+"""An encoder on a GPU: one stream, one set of device buffers, and the selection kernel.
 
 A run uploads the pixels, enqueues stage 1, selection and stage 2, and downloads the results.
 Nothing is copied or waited for in between.
@@ -10,16 +10,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from focus_runtime.backends.base import Backend, Outputs, precision_as_written
+from focus_runtime.backends.base import TensorShapes, precision_as_written, tensor_type
+from focus_runtime.backends.encoder import EncoderBackend, Outputs
 from focus_runtime.cuda.device import Device, Handle
 from focus_runtime.cuda.dlpack import DeviceArray
 from focus_runtime.cuda.dpp import DppKernel
-from focus_runtime.manifest import Manifest, Shapes
+from focus_runtime.manifest import EncoderManifest, Shapes
+from focus_runtime.selection import kept_count
 
 INPUTS = (("pixels",), ("features", "slots"))
 OUTPUTS = (("features", "importance"), ("embeddings", "total"))
-
-TensorShapes = dict[str, tuple[int, ...]]
 
 
 def tensor_shapes(shapes: Shapes, tiles: int, kept: int) -> TensorShapes:
@@ -33,15 +33,22 @@ def tensor_shapes(shapes: Shapes, tiles: int, kept: int) -> TensorShapes:
     }
 
 
-def tensor_type(name: str) -> type[np.generic]:
-    types: dict[str, type[np.generic]] = {"pixels": np.uint8, "slots": np.int32}
-    return types.get(name, np.float32)
+def profile(manifest: EncoderManifest, graph: str) -> list[TensorShapes]:
+    """The least, the usual and the largest shapes that an engine is built for."""
+    shapes = manifest.shapes
+    usual_kept = min(
+        kept_count(manifest.recipe.ratio, shapes.tokens) + shapes.has_cls, shapes.tokens
+    )
+    usual_tiles = min(manifest.most_tiles, shapes.max_batch)
+    limits = [(1, 1), (usual_tiles, usual_kept), (shapes.max_batch, shapes.tokens)]
+    names = INPUTS[manifest.graphs.index(graph)]
+    return [{name: tensor_shapes(shapes, *limit)[name] for name in names} for limit in limits]
 
 
-class GpuBackend(Backend):
+class GpuBackend(EncoderBackend):
     """Construct inside `with device.current()`."""
 
-    def __init__(self, manifest: Manifest, library: str, device: Device) -> None:
+    def __init__(self, manifest: EncoderManifest, library: str, device: Device) -> None:
         shapes = manifest.shapes
         precision = precision_as_written(manifest)
         super().__init__(manifest, library, str(device.gpu), precision, shapes.max_batch)

@@ -11,12 +11,16 @@ import numpy as np
 
 from focus_runtime.backends.base import Backend, require
 from focus_runtime.backends.cpu import CpuBackend
+from focus_runtime.backends.cpu_decoder import CpuDecoder, Runner
+from focus_runtime.decoding.tensors import OUTPUTS
 from focus_runtime.errors import MismatchError, UnavailableError
 from focus_runtime.folder import Folder
-from focus_runtime.manifest import STAGES
+from focus_runtime.manifest import DECODER, STAGES, EncoderManifest
 from focus_runtime.probe import proven
 
 log = logging.getLogger(__name__)
+
+NAME = "openvino"
 
 
 def openvino() -> ModuleType:
@@ -42,22 +46,41 @@ def check_bf16() -> None:
 
 def compile_graph(path: Path, *, bf16: bool) -> Any:
     """An inference request for one tile at a time."""
-    core = openvino().Core()
-    model = core.read_model(path)
+    model = openvino().Core().read_model(path)
     model.reshape({port: [1, *list(port.partial_shape)[1:]] for port in model.inputs})
+    return _request(model, bf16=bf16)
+
+
+def _decoder_graph(path: Path, *, bf16: bool) -> Runner:
+    model = openvino().Core().read_model(path)
+    for node in model.get_ops():
+        # OpenVINO's own files carry this mark. Without it, it keeps a second, widened copy.
+        if node.get_type_name() == "Convert" and _is_narrow_weight(node.input_value(0)):
+            node.get_rt_info()["decompression_0"] = ""
+    request = _request(model, bf16=bf16)
+
+    def run(feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        results = request.infer(feeds, share_outputs=True)
+        return {name: results[name] for name in OUTPUTS[path.name]}
+
+    return run
+
+
+def _is_narrow_weight(value: Any) -> bool:
+    narrow = value.get_element_type().get_type_name() in ("bf16", "f16")
+    return narrow and bool(value.get_node().get_type_name() == "Constant")
+
+
+def _request(model: Any, *, bf16: bool) -> Any:
     config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32"}
-    return core.compile_model(model, "CPU", config).create_infer_request()
+    return openvino().Core().compile_model(model, "CPU", config).create_infer_request()
 
 
 class OpenVino(CpuBackend):
-    name = "openvino"
+    name = NAME
 
-    def __init__(self, folder: Folder, precision: str, *, bf16: bool) -> None:
-        version = openvino().__version__.split("-")[0]
-        device = openvino().Core().get_property("CPU", "FULL_DEVICE_NAME").strip()
-        super().__init__(folder, f"OpenVINO {version}", precision, device)
-        if precision == "bf16" and not bf16:
-            self.description += " weights widened to fp32"
+    def __init__(self, folder: Folder[EncoderManifest], *labels: str, bf16: bool) -> None:
+        super().__init__(folder, *labels)
         self._stages = [compile_graph(folder.path / name, bf16=bf16) for name in STAGES]
 
     def _run_stage(self, stage: int, feeds: dict[str, np.ndarray]) -> Sequence[np.ndarray]:
@@ -65,7 +88,24 @@ class OpenVino(CpuBackend):
         return list(results.values())
 
 
-def load(folder: Folder) -> Backend:
+def _open(folder: Folder[Any], precision: str, *, bf16: bool) -> Backend:
+    library = f"OpenVINO {openvino().__version__.split('-')[0]}"
+    device = openvino().Core().get_property("CPU", "FULL_DEVICE_NAME").strip()
+
+    def open_graph(graph: str) -> Runner:
+        return _decoder_graph(folder.path / graph, bf16=bf16 and graph == DECODER)
+
+    backend: CpuBackend | CpuDecoder
+    if isinstance(folder.manifest, EncoderManifest):
+        backend = OpenVino(folder, library, precision, device, bf16=bf16)
+    else:
+        backend = CpuDecoder(folder, NAME, open_graph, library, precision, device)
+    if precision == "bf16" and not bf16:
+        backend.description += " weights widened to fp32"
+    return proven(folder, backend)
+
+
+def load(folder: Folder[Any]) -> Backend:
     precision = folder.manifest.precision
     if precision == "fp16":
         raise UnavailableError("OpenVINO would compute this folder in fp32. Use onnxruntime.")
@@ -73,10 +113,10 @@ def load(folder: Folder) -> Backend:
         # A GPU's bf16 folder runs on any CPU, or exporting it there could not verify it.
         if folder.manifest.target == "cpu":
             check_bf16()
-        return proven(folder, OpenVino(folder, "bf16", bf16=cpu_has_bf16()))
+        return _open(folder, "bf16", bf16=cpu_has_bf16())
     if precision == "auto" and cpu_has_bf16():
         try:
-            return proven(folder, OpenVino(folder, "bf16", bf16=True))
+            return _open(folder, "bf16", bf16=True)
         except MismatchError as error:
             log.warning("bf16 is too coarse for this model, so fp32 is used. %s", error)
-    return proven(folder, OpenVino(folder, "fp32", bf16=False))
+    return _open(folder, "fp32", bf16=False)

@@ -1,8 +1,11 @@
 """Create ONNX Runtime sessions."""
 
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from focus_runtime.backends.base import require
 
@@ -25,3 +28,18 @@ def cpu_session(path: Path, options: Any = None) -> Any:
     return onnxruntime().InferenceSession(
         str(path), options or session_options(), providers=["CPUExecutionProvider"]
     )
+
+
+def in_place_options() -> Any:
+    """Weights are used where they are mapped. Folding would copy them all, widened, into memory."""
+    options = session_options()
+    options.add_session_config_entry("optimization.disable_specified_optimizers", "ConstantFolding")
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    # In the graph's own order, a weight is widened just before its use and freed just after.
+    options.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED
+    return options
+
+
+def session_runner(session: Any) -> Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]:
+    names = [port.name for port in session.get_outputs()]
+    return lambda feeds: dict(zip(names, session.run(names, feeds), strict=True))

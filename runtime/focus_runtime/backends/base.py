@@ -1,0 +1,50 @@
+"""What every backend has, whichever pipeline it runs."""
+
+import threading
+from importlib import import_module
+from types import ModuleType
+
+import numpy as np
+
+from focus_runtime.errors import UnavailableError
+from focus_runtime.manifest import Manifest, graph_precision
+
+TensorShapes = dict[str, tuple[int, ...]]
+
+_TYPES: dict[str, type[np.generic]] = {
+    "pixels": np.uint8,
+    **dict.fromkeys(("present", "answer"), np.bool_),
+    **dict.fromkeys(("slots", "codes", "ids", "next_ids", "rows", "next_rows", "counts"), np.int32),
+}
+
+
+def tensor_type(name: str) -> type[np.generic]:
+    return _TYPES.get(name, np.float32)
+
+
+class Backend:
+    name: str
+
+    def __init__(self, library: str, device: str, precision: str, max_batch: int) -> None:
+        self.precision = precision
+        self.max_batch = max_batch
+        self.description = f"{library}, {device}, {precision}"
+        self._lock = threading.Lock()
+
+
+def precision_as_written(manifest: Manifest) -> str:
+    """The precision of a backend that runs the graphs' own types."""
+    written = graph_precision(manifest.target, manifest.precision)
+    if manifest.precision not in ("auto", written):
+        raise UnavailableError(
+            "This folder asks for bf16 on a CPU, which only OpenVINO computes. Export it again "
+            "without --precision."
+        )
+    return written
+
+
+def require(module: str, package: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise UnavailableError(f"Cannot import {module} ({error}). Install {package}.") from error

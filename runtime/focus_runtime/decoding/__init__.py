@@ -1,0 +1,1 @@
+"""The decoder pipeline: an image and a question in, an answer out."""

@@ -1,0 +1,123 @@
+"""The sampler's loop. It only schedules: the choice of tokens is in the sampler's graph."""
+
+import math
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+
+import numpy as np
+
+from focus_runtime.backends.decoder import DecoderBackend, decoder_inputs, padded
+from focus_runtime.decoding.schedule import Block, plan_blocks
+from focus_runtime.errors import FocusError
+from focus_runtime.manifest import DECODER, SAMPLER
+
+Watcher = Callable[[int, np.ndarray], None]  # a sequence's number, and its ids after a step
+
+
+@dataclass(frozen=True)
+class Settings:
+    steps: int | None = None
+    block: int = 128
+    temperature: float = 0
+    seed: int | None = None
+    guidance: float = 0
+    stop: bool = False
+    entropy: int = field(default_factory=lambda: secrets.randbits(64))  # stands in for a seed
+
+    def __post_init__(self) -> None:
+        check_whole("block", self.block, 1)
+        if self.steps is not None:
+            check_whole("steps", self.steps, 1)
+        if self.seed is not None:
+            check_whole("seed", self.seed, 0)
+        for name, value in (("temperature", self.temperature), ("guidance", self.guidance)):
+            if not 0 <= value < math.inf:
+                raise FocusError(f"The {name} must be 0 or more, not {value}.")
+
+    def noise(self, block: int, step: int, shape: tuple[int, int]) -> np.ndarray:
+        """A row's noise does not depend on how many follow it, nor on the rest of the batch."""
+        seed = self.entropy if self.seed is None else self.seed
+        return np.random.default_rng([block, step, seed]).gumbel(size=shape)
+
+
+def check_whole(name: str, value: object, least: int) -> None:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise FocusError(f"`{name}` must be a whole number from {least}, not {value!r}.")
+
+
+def unmask(
+    backend: DecoderBackend,
+    sequences: Sequence[np.ndarray],
+    shift: np.ndarray,
+    settings: Settings,
+    watch: Watcher | None = None,
+) -> list[np.ndarray]:
+    """Fill the masks of each sequence, as if it ran alone."""
+    manifest = backend.manifest
+    answers = [ids == manifest.mask_id for ids in sequences]
+    plans = [plan_blocks(np.flatnonzero(a), settings.steps, settings.block) for a in answers]
+    backend.check_rows(max((len(block.positions) for plan in plans for block in plan), default=0))
+    filled = [ids.copy() for ids in sequences]
+    for first in range(0, len(filled), backend.max_batch):
+        batch = range(len(filled))[first : first + backend.max_batch]
+        for number in range(max(len(plans[n]) for n in batch)):
+            masked = [n for n in batch if (filled[n] == manifest.mask_id).any()]
+            if not masked:
+                break
+            jobs = [_Job(n, filled[n], answers[n], plans[n][number]) for n in masked]
+            with backend.turn():
+                _fill_block(backend, jobs, number, shift, settings, watch)
+            for job in jobs:
+                if settings.stop and np.isin(job.ids[job.block.positions], manifest.end_ids).any():
+                    job.ids[job.ids == manifest.mask_id] = manifest.end_ids[0]
+    return filled
+
+
+@dataclass(frozen=True)
+class _Job:
+    number: int
+    ids: np.ndarray  # filled in place
+    answer: np.ndarray
+    block: Block
+
+
+def _fill_block(
+    backend: DecoderBackend,
+    jobs: Sequence[_Job],
+    block: int,
+    shift: np.ndarray,
+    settings: Settings,
+    watch: Watcher | None,
+) -> None:
+    """The ids stay on the device from the first step to the last, unless someone watches."""
+    draws = backend.manifest.shapes.draws
+    inputs = decoder_inputs(
+        [job.ids for job in jobs],
+        [job.answer for job in jobs],
+        [job.block.positions for job in jobs],
+        shift,
+        settings.guidance,
+    )
+    whole = backend.start(inputs)
+    backend.write(
+        temperature=[settings.temperature],
+        noise=np.zeros((whole.rows, draws)),
+        total=np.zeros(whole.batch),
+    )
+    schedule = padded([job.block.counts for job in jobs], 0).T  # [steps, batch]
+    for step, counts in enumerate(schedule):
+        left = int(schedule[step:].sum(axis=0).max())
+        sizes = replace(whole, rows=min(left + -left % backend.row_multiple, whole.rows))
+        backend.write(counts=counts)
+        if settings.temperature:
+            backend.write(noise=settings.noise(block, step, (sizes.rows, draws)))
+        backend.run(DECODER, sizes)
+        backend.run(SAMPLER, sizes)
+        if watch or step == len(schedule) - 1:
+            backend.read_finite("total")
+            for job, ids, count in zip(jobs, backend.read("ids"), counts, strict=True):
+                job.ids[:] = ids[: len(job.ids)]
+                if watch and count:
+                    watch(job.number, job.ids)
