@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import DEFAULT_MODELS, export, parser, row
+from benchmarks.common import ENCODERS, export, parser, row
 from focus_export.checkpoint import Checkpoint
 from focus_export.expectations import Expectations, read_samples
 from focus_export.verify import compare
-from focus_runtime import Engine, load
+from focus_runtime import Encoder, load
 from focus_runtime.backends.cpu import CpuBackend
 from focus_runtime.comparison import bounds
 from focus_runtime.folder import open_folder
@@ -34,7 +34,7 @@ class Emulated(CpuBackend):
         return self.stages[stage].run(None, feeds)
 
 
-def engines(family: str, work: Path, tiles: list[str], *, every_kind: bool) -> Iterator[Engine]:
+def engines(family: str, work: Path, tiles: list[str], *, every_kind: bool) -> Iterator[Encoder]:
     exact = export(family, work, *tiles, "--target", "cpu", "--precision", "fp32")[0]
     yield load(exact, "openvino")
     default = load(export(family, work, *tiles, "--target", "cpu")[0], "openvino")
@@ -44,14 +44,14 @@ def engines(family: str, work: Path, tiles: list[str], *, every_kind: bool) -> I
         yield load(exact, "onnxruntime")
         for precision in ("fp16", "bf16"):
             path = export(family, work, *tiles, "--target", "tensorrt", "--precision", precision)[0]
-            yield Engine(open_folder(path).manifest, Emulated(path))
+            yield Encoder(open_folder(path).manifest, Emulated(path))
 
 
 def main() -> None:
     arguments = parser(__doc__).parse_args()
     photos = sorted(arguments.photos.glob("*.jpg"))
     row("case", "backend", "tiles", "agreement", "one mask", "ratio 0", "pixels", "within bounds")
-    for family in arguments.family or DEFAULT_MODELS:
+    for family in arguments.family or ENCODERS:
         for max_tiles, count in CASES[family]:
             expectations = None
             options = ["--max-tiles", str(max_tiles)]

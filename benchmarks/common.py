@@ -5,24 +5,33 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
-from focus_export.families import DEFAULT_MODELS
+import numpy as np
+
+from focus_export.families import ENCODERS
 from tests.support.checkpoints import CLIP_L_336, VICUNA_7B, write_llava
+from tests.support.decoders import MAGVIT, MMADA_8B, write_mmada
+
+Contender = Callable[[Any], object]
 
 
-def parser(description: str) -> argparse.ArgumentParser:
+def parser(description: str, *, families: bool = True) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description)
     arguments.add_argument("--work", type=Path, default=Path("build/benchmarks"))
     arguments.add_argument("--photos", type=Path, default=Path("../shared/coco/val2017"))
-    arguments.add_argument("--family", choices=list(DEFAULT_MODELS), action="append")
+    if families:
+        arguments.add_argument("--family", choices=list(ENCODERS), action="append")
     return arguments
 
 
 def model(family: str, work: Path) -> str:
     """SmolVLM's real weights, or seeded random ones in LLaVA-1.5-7B's size and layout."""
     if family == "smolvlm":
-        return DEFAULT_MODELS[family]
+        return ENCODERS[family]
     folder = work / "llava-1.5-7b-random"
     if not folder.exists():
         write_llava(folder, CLIP_L_336, VICUNA_7B)
@@ -32,14 +41,55 @@ def model(family: str, work: Path) -> str:
 def export(family: str, work: Path, *options: str) -> tuple[Path, float, float]:
     """The engine folder, and the seconds and peak gigabytes that the command took."""
     out = work / "_".join([family, *(option.strip("-") for option in options)])
-    command = [str(Path(sys.executable).with_name("focus-export")), family, *options]
-    command += ["--model", model(family, work), "--out", str(out)]
+    return out, *timed(family, *options, "--model", model(family, work), "--out", out)
+
+
+def timed(*arguments: object) -> tuple[float, float]:
+    """The seconds and peak gigabytes of a `focus-export` command."""
+    command = [str(Path(sys.executable).with_name("focus-export")), *map(str, arguments)]
     start = time.perf_counter()
     process = subprocess.Popen(command, stdout=sys.stderr)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"{' '.join(command)} failed")
-    return out, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9
+    return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9
+
+
+def random_mmada(layers: int, work: Path) -> dict[str, str]:
+    """MMaDA-8B's width, vocabulary and shards, with MAGVIT-v2 at its size. Weights are random."""
+    root = work / f"mmada-{layers}-layers"
+    if not root.exists():
+        with ProcessPoolExecutor(1) as pool:  # or its peak would count as the next command's
+            pool.submit(write_mmada, root, MMADA_8B | {"n_layers": layers}, MAGVIT).result()
+    return {"model": str(root / "mmada"), "image_tokenizer": str(root / "magvit")}
+
+
+def export_mmada(layers: int, work: Path, *options: str) -> tuple[Path, float, float]:
+    model, magvit = random_mmada(layers, work).values()
+    out = work / "_".join([f"mmada-{layers}", *(option.strip("-") for option in options)])
+    return out, *timed(
+        "mmada", *options, "--model", model, "--image-tokenizer", magvit, "--out", out
+    )
+
+
+def race(contenders: dict[str, Contender], inputs: Sequence[Any]) -> dict[str, list[float]]:
+    """Contenders take turns on each input, so that they share any other load on the machine."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for given in [inputs[0], *inputs]:
+        for name, run in contenders.items():
+            time.sleep(0.3)  # the last contender's threads stop spinning
+            start = time.perf_counter()
+            run(given)
+            times[name].append(time.perf_counter() - start)
+    return {name: measured[1:] for name, measured in times.items()}
+
+
+def report_race(case: str, times: dict[str, list[float]]) -> None:
+    """Each contender's median, and the median of its time against the first's on the same input."""
+    ours = next(iter(times.values()))
+    for name, measured in times.items():
+        ratio = np.median(np.divide(measured, ours))
+        row(case, name, f"{1000 * np.median(measured):.0f}", f"{ratio:.3f}")
 
 
 def row(*cells: object) -> None:

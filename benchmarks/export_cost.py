@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.common import DEFAULT_MODELS, export, parser, row
+from benchmarks.common import ENCODERS, export, parser, row
 
 
 def seconds(setup: str, statement: str) -> float:
@@ -18,7 +18,7 @@ def seconds(setup: str, statement: str) -> float:
 def main() -> None:
     arguments = parser(__doc__).parse_args()
     row("import focus_runtime", f"{seconds('pass', 'import focus_runtime'):.2f} s")
-    for family in arguments.family or DEFAULT_MODELS:
+    for family in arguments.family or ENCODERS:
         for target in ("cpu", "tensorrt"):
             folder, elapsed, peak = export(family, arguments.work, "--target", target)
             row(family, f"export --target {target}", f"{elapsed:.0f} s", f"{peak:.2f} GB")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from benchmarks.common import DEFAULT_MODELS, model, parser, row
+from benchmarks.common import ENCODERS, model, parser, row
 from benchmarks.speed import race
 from focus_export.checkpoint import Checkpoint
 from focus_export.families import get_family
@@ -31,7 +31,7 @@ def main() -> None:
     source = Image.open(max(arguments.photos.glob("*.jpg")))
     row("family", "photo", "ours, ms", "transformers, ms")
     with tempfile.TemporaryDirectory() as scratch:
-        for family in arguments.family or DEFAULT_MODELS:
+        for family in arguments.family or ENCODERS:
             checkpoint = Checkpoint(get_family(family), model(family, arguments.work))
             for size in SIZES:
                 source.resize(size).save(photo := Path(scratch, "photo.jpg"), quality=90)

@@ -1,35 +1,27 @@
-"""Photo to embeddings on the CPU: ours, the method in eager PyTorch, and no method at all.
-
-Contenders take turns on each photo, so that they share whatever else the machine is doing.
-"""
+"""Photo to embeddings on the CPU: ours, the method in eager PyTorch, and no method at all."""
 
 import copy
-import statistics
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 
 import focus_passes as passes
-from benchmarks.common import DEFAULT_MODELS, export, parser, row
+from benchmarks.common import ENCODERS, Contender, export, parser, race, report_race, row
 from focus_export import reference
 from focus_export.checkpoint import Checkpoint
 from focus_export.staging import save_graph
 from focus_export.tracing import trace
-from focus_runtime import Engine, load
+from focus_runtime import Encoder, load
 from focus_runtime.backends.openvino import compile_graph, cpu_has_bf16
 from focus_runtime.selection import kept_count
 
-Contender = Callable[[Path], object]
 CASES = {"llava": [(1, 9)], "smolvlm": [(1, 9), (17, 3)]}  # (--max-tiles, photos)
 
 
-def eager(checkpoint: Checkpoint, model: Any, engine: Engine, dtype: torch.dtype) -> Contender:
+def eager(checkpoint: Checkpoint, model: Any, engine: Encoder, dtype: torch.dtype) -> Contender:
     """Fused attention wherever the method does not need the probabilities, and fp32 selection."""
     manifest, model = engine.manifest, copy.deepcopy(model).to(dtype)
     processor = checkpoint.image_processor(manifest.most_tiles)
@@ -47,7 +39,7 @@ def eager(checkpoint: Checkpoint, model: Any, engine: Engine, dtype: torch.dtype
     return run
 
 
-def unmasked(checkpoint: Checkpoint, model: Any, engine: Engine, scratch: Path) -> Contender:
+def unmasked(checkpoint: Checkpoint, model: Any, engine: Encoder, scratch: Path) -> Contender:
     """One graph with no tap, cut or gather, on our backend, precision and preprocessing."""
     graph = trace(checkpoint.family, model, checkpoint.image_processor(None))
     passes.gelu_as_sigmoid(graph)
@@ -57,24 +49,13 @@ def unmasked(checkpoint: Checkpoint, model: Any, engine: Engine, scratch: Path) 
     return lambda photo: [request.infer(tile[None]) for tile in engine.prepare(photo).pixels]
 
 
-def race(contenders: dict[str, Contender], photos: list[Path]) -> dict[str, list[float]]:
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for photo in [photos[0], *photos]:
-        for name, run in contenders.items():
-            time.sleep(0.3)  # the last contender's threads stop spinning
-            start = time.perf_counter()
-            run(photo)
-            times[name].append(time.perf_counter() - start)
-    return {name: measured[1:] for name, measured in times.items()}
-
-
 def main() -> None:
     arguments = parser(__doc__).parse_args()
     photos = sorted(arguments.photos.glob("*.jpg"))[-16:]
     # Without bf16 hardware PyTorch emulates it, and beating that would say nothing.
     types = {"fp32": torch.float32} | ({"bf16": torch.bfloat16} if cpu_has_bf16() else {})
     row("case", "contender", "median ms", "time against ours")
-    for family in arguments.family or DEFAULT_MODELS:
+    for family in arguments.family or ENCODERS:
         for max_tiles, count in CASES[family]:
             folder = export(
                 family, arguments.work, "--target", "cpu", "--max-tiles", str(max_tiles)
@@ -91,11 +72,7 @@ def main() -> None:
                     "our preprocessing alone": engine.prepare,
                 }
                 times = race(contenders, photos[:count])
-            ours = next(iter(times.values()))
-            for name, measured in times.items():
-                ratio = np.median(np.divide(measured, ours))
-                case = f"{family}, max tiles {max_tiles}"
-                row(case, name, f"{1000 * statistics.median(measured):.0f}", f"{ratio:.3f}")
+            report_race(f"{family}, max tiles {max_tiles}", times)
 
 
 if __name__ == "__main__":

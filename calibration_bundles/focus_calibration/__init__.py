@@ -1,4 +1,4 @@
-"""The settings of the methods for a checkpoint."""
+"""What the methods need for a checkpoint: encoders' recipes, and decoders' shifts."""
 
 from focus_calibration.recipes import RECIPES, choose_recipe
 

@@ -28,20 +28,22 @@ def choose_recipe(
     depth: int,
     live_depth: int,
     *,
+    base: Recipe | None = None,
     source_layers: Layers | None = None,
     focus_layers: Layers | None = None,
     ratio: float | None = None,
 ) -> Recipe:
-    """The built-in recipe with the caller's changes. Only `live_depth` layers reach the output."""
+    """`base`, or the built-in recipe, with changes. Only `live_depth` layers reach the output."""
     built_in = RECIPES[family]
-    if depth != built_in.depth and not (source_layers and focus_layers):
+    if not base and depth != built_in.depth and not (source_layers and focus_layers):
         raise FocusError(
             f"The built-in {family} recipe is for an encoder of {built_in.depth} layers, and this "
             f"one has {depth}. Give both --source-layers and --focus-layers."
         )
-    source = source_layers or built_in.recipe.source_layers
-    focus = focus_layers or built_in.recipe.focus_layers
-    ratio = built_in.recipe.ratio if ratio is None else ratio
+    base = base or built_in.recipe
+    source = source_layers or base.source_layers
+    focus = focus_layers or base.focus_layers
+    ratio = base.ratio if ratio is None else ratio
     check_ratio(ratio)
     for option, (first, last) in (("--source-layers", source), ("--focus-layers", focus)):
         if not 0 <= first <= last < live_depth:

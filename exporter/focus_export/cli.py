@@ -4,42 +4,38 @@ import argparse
 import os
 import re
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import get_args
 
-from focus_export.families import DEFAULT_MODELS
+from focus_export import calibrate_command
+from focus_export.families import DECODERS, DEFAULT_MODELS
 from focus_runtime import commands
-from focus_runtime.cli import summary
-from focus_runtime.manifest import Target
+from focus_runtime.commands import positive
+from focus_runtime.manifest import DecoderManifest, Target, read_manifest
+from focus_runtime.summaries import folder_summary
 
 
 def export(arguments: argparse.Namespace) -> None:
-    from focus_export.export import export
-
-    exported = export(
-        arguments.family,
-        arguments.out,
-        model=arguments.model,
-        target=None if arguments.target == "auto" else arguments.target,
-        precision=arguments.precision,
-        ratio=arguments.ratio,
-        source_layers=arguments.source_layers,
-        focus_layers=arguments.focus_layers,
-        images=arguments.images,
-        max_tiles=arguments.max_tiles,
-        max_batch=arguments.max_batch,
-        verify=arguments.verify,
-    )
-    lines = [f"Wrote {arguments.out}", summary(exported.manifest)]
+    module = "decoders.export" if arguments.family in DECODERS else "export"
+    # Every other argument is named as the function's is.
+    options = {
+        name: value for name, value in vars(arguments).items() if name not in ("run", "json")
+    }
+    options["target"] = None if arguments.target == "auto" else arguments.target
+    exported = import_module(f"focus_export.{module}").export(**options)
+    lines = [f"Wrote {arguments.out}", folder_summary(exported.manifest)]
     lines.append(str(exported.verification or "Not verified. Run `focus-export verify`."))
     commands.report(arguments, exported, "\n".join(lines))
 
 
 def verify(arguments: argparse.Namespace) -> int:
-    from focus_export.verify import verify
-
-    report = verify(
-        arguments.folder, arguments.images, model=arguments.model, backend=arguments.backend
+    options = {"model": arguments.model, "backend": arguments.backend}
+    module = "verify"
+    if isinstance(read_manifest(arguments.folder), DecoderManifest):
+        module, options["image_tokenizer"] = "decoders.verify", arguments.image_tokenizer
+    report = import_module(f"focus_export.{module}").verify(
+        arguments.folder, arguments.images, **options
     )
     commands.report(arguments, report, str(report))
     return 0 if report.passed else 1
@@ -66,12 +62,6 @@ def layer_range(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2] or match[1])
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"give a whole number from 1, not {text!r}")
-    return int(text)
-
-
 def add_export_options(command: argparse.ArgumentParser, family: str) -> None:
     command.set_defaults(family=family)
     add = command.add_argument
@@ -83,11 +73,21 @@ def add_export_options(command: argparse.ArgumentParser, family: str) -> None:
         default="auto",
         help="default: the fastest that this machine runs",
     )
+    on_gpu = "bf16" if family in DECODERS else "fp16"
     add(
         "--precision",
         choices=("fp32", "fp16", "bf16"),
-        help="default: fp16 on a GPU; on a CPU, bf16 where it has that and otherwise fp32",
+        help=f"default: {on_gpu} on a GPU; on a CPU, bf16 where it has that and otherwise fp32",
     )
+    (add_decoder_options if family in DECODERS else add_encoder_options)(command, family)
+    add(
+        "--no-verify", dest="verify", action="store_false", help="skip the check against the source"
+    )
+
+
+def add_encoder_options(command: argparse.ArgumentParser, family: str) -> None:
+    add = command.add_argument
+    commands.add_bundle(command, f"take the recipe from this bundle, not {family}'s built-in one")
     commands.add_ratio(command)
     add("--source-layers", type=layer_range, metavar="A-B", help="where importance is measured")
     add("--focus-layers", type=layer_range, metavar="A-B", help="where tokens are hidden")
@@ -96,9 +96,16 @@ def add_export_options(command: argparse.ArgumentParser, family: str) -> None:
         "--max-tiles", type=positive, metavar="N", help="per image, overview included; 1: no tiling"
     )
     add("--max-batch", type=positive, metavar="N", help="tiles in one run on a GPU")
-    add(
-        "--no-verify", dest="verify", action="store_false", help="skip the check against the source"
-    )
+
+
+def add_decoder_options(command: argparse.ArgumentParser, family: str) -> None:
+    add = command.add_argument
+    commands.add_bundle(command, "keep this bundle in the folder, as its default")
+    if family != "llada":
+        add("--image-tokenizer", metavar="ID|DIR", help="default: the published one")
+        add("--max-pixels", type=positive, metavar="N", help="see less than the published size")
+    add("--max-length", type=positive, metavar="N", help="tokens of an image, prompt and answer")
+    add("--max-batch", type=positive, metavar="N", help="sequences in one run on a GPU")
 
 
 def add_source_options(command: argparse.ArgumentParser) -> None:
@@ -111,11 +118,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     # transformers' remarks on other people's config files would bury our own messages.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     parser = argparse.ArgumentParser(
-        prog="focus-export", description="Compile a vision encoder with focus masking."
+        prog="focus-export",
+        description="Compile a vision encoder with focus masking, or a diffusion decoder with UVC.",
     )
     group = parser.add_subparsers(required=True, metavar="COMMAND")
     for family in DEFAULT_MODELS:
-        about = f"export a {family} checkpoint's vision encoder and projector"
+        parts = "decoder and tokenizers" if family in DECODERS else "vision encoder and projector"
+        about = f"export a {family} checkpoint's {parts}"
         example = f"focus-export {family} --out engine/"
         add_export_options(commands.add_command(group, family, export, about, example), family)
 
@@ -125,6 +134,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_source_options(command)
     command.add_argument(
         "images", nargs="*", type=Path, metavar="IMAGE", help="default: a drawn one"
+    )
+    command.add_argument("--image-tokenizer", metavar="ID|DIR", help="a decoder's, if it has moved")
+
+    about = "make the bundle of shifts for a decoder"
+    example = "focus-export calibrate engine/ --images coco/ --annotations a.json --out uvc.bundle"
+    calibrate_command.add_options(
+        commands.add_command(group, "calibrate", calibrate_command.calibrate, about, example)
     )
 
     about = "show the language model's answer with and without masking"

@@ -10,13 +10,15 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from focus_export.checkpoint import Checkpoint
+from focus_export.templates import STAND_IN
 from focus_runtime import FocusError, load
+from focus_runtime.folder import open_folder
 from focus_runtime.images import read_image
+from focus_runtime.manifest import EncoderManifest
 
 log = logging.getLogger(__name__)
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-STAND_IN = "\ue000"  # a private-use character, to find the question's place in the template
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ def describe(
 ) -> Answers:
     """Greedy answers, with the method and without."""
     picture = read_image(image)
-    engine = load(folder, backend)
+    engine = load(open_folder(folder, EncoderManifest), backend)
     manifest = engine.manifest
     ratio = manifest.recipe.ratio if ratio is None else ratio
     checkpoint = Checkpoint.of(manifest, model)

@@ -1,8 +1,7 @@
-"""From a checkpoint to a verified engine folder."""
+"""From an encoder's checkpoint to a verified engine folder."""
 
-import gc
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,30 +11,32 @@ import numpy as np
 import onnx_ir as ir
 from PIL import Image
 
-from focus_calibration import choose_recipe
+from focus_calibration import RECIPES, choose_recipe
 from focus_export.checkpoint import Checkpoint
 from focus_export.expectations import Expectations, Sample, built_in_sample, read_samples
 from focus_export.families import DEFAULT_MODELS, get_family
 from focus_export.overflow import find_overflows
+from focus_export.publishing import Exported, publish
 from focus_export.samples import extreme_tiles, images_in
-from focus_export.staging import make_stages, save_graph
+from focus_export.staging import HALF_TYPES, make_stages, save_graph
 from focus_export.targets import choose_lowering
 from focus_export.tracing import trace
 from focus_export.verify import Report, compare
 from focus_passes import PassError, dpp_graph, set_precision
-from focus_runtime import FocusError, MismatchError, load
-from focus_runtime.build import build_engines
-from focus_runtime.folder import check_replaceable, publishing, record, write_manifest
+from focus_runtime import FocusError, load
+from focus_runtime.bundle import Bundle, read_bundle, write_bundle
+from focus_runtime.folder import check_replaceable, records, write_manifest
 from focus_runtime.manifest import (
+    BUNDLE,
     SELECTION,
     STAGES,
-    Manifest,
+    EncoderManifest,
     Precision,
     Recipe,
     Shapes,
+    Source,
     Target,
     graph_precision,
-    read_manifest,
 )
 from focus_runtime.preprocessing import Preprocessing
 from focus_runtime.probe import write_probe
@@ -44,13 +45,6 @@ from focus_runtime.selection import kept_count
 log = logging.getLogger(__name__)
 
 DEFAULT_BATCH = 8
-HALF_TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
-
-
-@dataclass(frozen=True)
-class Exported:
-    manifest: Manifest
-    verification: Report | None
 
 
 @dataclass(frozen=True)
@@ -62,6 +56,7 @@ class _Job:
     target: Target
     max_batch: int
     samples: Sequence[Sample]
+    bundle: Bundle | None
 
 
 def export(
@@ -71,6 +66,7 @@ def export(
     model: str | None = None,
     target: Target | None = None,
     precision: Precision | None = None,
+    bundle: Path | None = None,
     ratio: float | None = None,
     source_layers: tuple[int, int] | None = None,
     focus_layers: tuple[int, int] | None = None,
@@ -82,6 +78,7 @@ def export(
     """Everything that can be refused is refused before any weights are fetched."""
     check_replaceable(out)
     lowering = choose_lowering(target, precision)
+    given = read_bundle(bundle) if bundle else None
     samples = [
         built_in_sample(),
         *read_samples(images_in(images) if images else [], every_tile=False),
@@ -92,6 +89,7 @@ def export(
         family,
         vision.num_hidden_layers,
         checkpoint.family.live_depth(checkpoint.config),
+        base=given.require_recipe() if given else None,
         source_layers=source_layers,
         focus_layers=focus_layers,
         ratio=ratio,
@@ -99,26 +97,15 @@ def export(
     processor = checkpoint.image_processor(max_tiles)
     preprocessing = _preprocessing(checkpoint, processor)
     max_batch = max_batch or max(preprocessing.most_tiles(vision.image_size), DEFAULT_BATCH)
-    job = _Job(checkpoint, processor, preprocessing, recipe, lowering.target, max_batch, samples)
+    job = _Job(
+        checkpoint, processor, preprocessing, recipe, lowering.target, max_batch, samples, given
+    )
 
-    def attempt(precision: Precision) -> Exported:
-        with publishing(out) as folder:
-            expectations = _write_folder(job, precision, folder)
-            gc.collect()  # the source model goes before the engines come
-            if job.target == "tensorrt":
-                build_engines(folder)
-            report = compare(load(folder, lowering.backend), expectations) if verify else None
-            if report:
-                report.require_pass()
-            return Exported(read_manifest(folder), report)
+    def write(precision: Precision, folder: Path) -> Callable[[], Report]:
+        expectations = _write_folder(job, precision, folder)
+        return lambda: compare(load(folder, lowering.backend), expectations)
 
-    *preferred, last = lowering.precisions
-    for candidate in preferred:
-        try:
-            return attempt(candidate)
-        except MismatchError as error:
-            log.warning("%s\nThe default precision fails, so exporting in %s.", error, last)
-    return attempt(last)
+    return publish(out, lowering, write, verify=verify)
 
 
 def _preprocessing(checkpoint: Checkpoint, processor: Any) -> Preprocessing:
@@ -138,10 +125,21 @@ def _preprocessing(checkpoint: Checkpoint, processor: Any) -> Preprocessing:
     return preprocessing
 
 
+def _bundle_in_use(job: _Job, source: Source) -> Bundle:
+    if job.bundle and job.bundle.recipe == job.recipe:
+        return job.bundle
+    family = job.checkpoint.family.name
+    origin = "built in" if job.recipe == RECIPES[family].recipe else "given at export"
+    return Bundle(family=family, source=source, data={"recipe": origin}, recipe=job.recipe)
+
+
 def _write_folder(job: _Job, precision: Precision, folder: Path) -> Expectations:
     family, vision = job.checkpoint.family, job.checkpoint.config.vision_config
     log.info("Loading the vision encoder of %s", job.checkpoint.model)
     model, source = job.checkpoint.load_encoder()
+    if job.bundle:
+        job.bundle.check_source(source)
+    write_bundle(folder / BUNDLE, _bundle_in_use(job, source))
     expectations = Expectations(family, model, job.processor, job.recipe, job.samples)
     probe = next(iter(expectations))
     shapes = Shapes(
@@ -155,7 +153,13 @@ def _write_folder(job: _Job, precision: Precision, folder: Path) -> Expectations
     )
     count = kept_count(job.recipe.ratio, shapes.tokens)
     slots = probe.slots(count, shapes.has_cls)
-    write_probe(folder, probe.levels[-1:], count, slots[-1:], probe.masked[-1:])
+    write_probe(
+        folder,
+        pixels=probe.levels[-1:],
+        count=count,
+        slots=slots[-1:],
+        embeddings=probe.masked[-1:],
+    )
 
     log.info("Tracing, and applying the passes for target %s", job.target)
     try:
@@ -177,7 +181,7 @@ def _write_folder(job: _Job, precision: Precision, folder: Path) -> Expectations
         save_graph(stage, folder / name)
     ir.save(dpp_graph(has_cls=shapes.has_cls), folder / SELECTION)
 
-    manifest = Manifest(
+    manifest = EncoderManifest(
         family=family.name,
         source=source,
         target=job.target,
@@ -185,7 +189,7 @@ def _write_folder(job: _Job, precision: Precision, folder: Path) -> Expectations
         recipe=job.recipe,
         preprocessing=job.preprocessing,
         shapes=shapes,
-        files={file.name: record(file) for file in sorted(folder.iterdir())},
+        files=records(folder),
     )
     write_manifest(folder, manifest)
     return expectations

@@ -35,7 +35,9 @@ def find_overflows(stages: Sequence[ir.Model], tiles: np.ndarray, scratch: Path)
                 peaks = np.maximum(peaks, ranges)
                 feeds[index] = {"features": features, "slots": all_slots(1, features.shape[1])}
             del session
-        overflows.append(
-            {name for name, peak in zip(names, peaks, strict=True) if not peak <= LIMIT}
-        )
+        overflows.append(past_limit(names, peaks))
     return overflows
+
+
+def past_limit(names: Sequence[str], peaks: np.ndarray) -> set[str]:
+    return {name for name, peak in zip(names, peaks, strict=True) if not peak <= LIMIT}

@@ -5,8 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from focus_runtime import FocusError
-from focus_runtime.images import FORMATS
+from focus_runtime.images import list_images
 
 MAX_IMAGES = 16
 
@@ -37,13 +36,6 @@ def extreme_tiles(side: int) -> np.ndarray:
 
 def images_in(folder: Path) -> list[Path]:
     """At most MAX_IMAGES of a folder's images, spread evenly over their names."""
-    suffixes = {suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS}
-    paths = sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in suffixes and not path.name.startswith(".")
-    )
-    if not paths:
-        raise FocusError(f"{folder} is not a folder with images in it. Check --images.")
+    paths = list_images(folder)
     count = min(len(paths), MAX_IMAGES)
     return [paths[index * len(paths) // count] for index in range(count)]

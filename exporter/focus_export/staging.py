@@ -7,6 +7,8 @@ import onnx_ir as ir
 import focus_passes as passes
 from focus_runtime.manifest import Recipe
 
+HALF_TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+
 
 def make_stages(
     model: ir.Model, recipe: Recipe, *, has_cls: bool, for_gpu: bool

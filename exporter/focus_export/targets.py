@@ -14,6 +14,8 @@ from focus_runtime.tensorrt_library import find_libraries
 
 log = logging.getLogger(__name__)
 
+FIRST_WITH_BF16 = 80
+
 
 @dataclass(frozen=True)
 class Lowering:
@@ -22,7 +24,9 @@ class Lowering:
     backend: str  # what verifies the folder on this machine
 
 
-def choose_lowering(target: Target | None, precision: Precision | None) -> Lowering:
+def choose_lowering(
+    target: Target | None, precision: Precision | None, *, decoder: bool = False
+) -> Lowering:
     target = target or _fastest_target()
     backend: str = target
     if target == "tensorrt" and find_builder()[1] is None:
@@ -37,8 +41,21 @@ def choose_lowering(target: Target | None, precision: Precision | None) -> Lower
             ) from error
     elif (target, precision) == ("cpu", "bf16"):
         check_bf16()
-    default: Precision = "auto" if target == "cpu" else "fp16"
-    return Lowering(target, (precision,) if precision else (default, "fp32"), backend)
+    return Lowering(target, (precision,) if precision else _defaults(target, decoder), backend)
+
+
+def _defaults(target: Target, decoder: bool) -> tuple[Precision, ...]:
+    if target == "cpu":
+        return ("auto",) if decoder else ("auto", "fp32")
+    # bf16 is the type that decoders are trained in, and no prompt can overflow it.
+    return ("bf16", "fp16") if decoder and _gpu_has_bf16() else ("fp16", "fp32")
+
+
+def _gpu_has_bf16() -> bool:
+    try:
+        return find_gpu().capability >= FIRST_WITH_BF16
+    except UnavailableError:
+        return True  # engines that are built with no GPU run from there on
 
 
 def _fastest_target() -> Target:

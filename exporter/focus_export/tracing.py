@@ -1,4 +1,4 @@
-"""Trace an encoder to a plain ONNX graph: uint8 tiles in, embeddings out."""
+"""Trace torch modules to plain ONNX graphs."""
 
 import logging
 import warnings
@@ -35,18 +35,32 @@ def trace(family: Family, model: Any, processor: Any) -> ir.Model:
     """The graph shares its weights with `model`."""
     side = model.config.vision_config.image_size
     example = torch.zeros(2, side, side, 3, dtype=torch.uint8)  # one tile would freeze the batch
+    axes = {0: torch.export.Dim("tiles")}
+    graph = to_onnx(Encoder(family, model, processor), {"pixels": example}, ["embeddings"], axes)
+    simplify(graph)
+    return graph
+
+
+def to_onnx(
+    module: torch.nn.Module,
+    examples: dict[str, torch.Tensor],
+    outputs: list[str],
+    axes: dict[int, Any],
+    opset: int = OPSET,
+) -> ir.Model:
+    """`axes` are the dynamic ones, of every input."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        warnings.filterwarnings("ignore", "# The axis name")  # on a name that two inputs share
         program = torch.onnx.export(
-            Encoder(family, model, processor).eval(),
-            (example,),
-            input_names=["pixels"],
-            output_names=["embeddings"],
-            dynamic_shapes=({0: torch.export.Dim("tiles")},),
-            opset_version=OPSET,
+            module.eval(),
+            tuple(examples.values()),
+            input_names=list(examples),
+            output_names=outputs,
+            dynamic_shapes=(axes,) * len(examples),
+            opset_version=opset,
             optimize=False,  # the optimiser would copy every weight
             verbose=False,
         )
     assert program is not None
-    simplify(program.model)
     return program.model

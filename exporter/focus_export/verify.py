@@ -1,4 +1,4 @@
-"""Compare an engine with its source model. The two are never in memory together."""
+"""Compare an encoder with its source model. The two are never in memory together."""
 
 import gc
 import logging
@@ -10,9 +10,11 @@ import numpy as np
 
 from focus_export.checkpoint import Checkpoint
 from focus_export.expectations import Expectations, built_in_sample, read_samples
-from focus_runtime import Engine, MismatchError, load
+from focus_export.reports import Verdict
+from focus_runtime import Encoder, MismatchError, load
 from focus_runtime.comparison import Distance, agreement, bounds, distance
 from focus_runtime.folder import open_folder
+from focus_runtime.manifest import EncoderManifest
 from focus_runtime.selection import keep_from_slots, kept_count
 
 log = logging.getLogger(__name__)
@@ -22,7 +24,7 @@ TIE_SHARE = 1 / 3
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Verdict):
     backend: str
     images: int
     tiles: int
@@ -32,28 +34,20 @@ class Report:
     importance: Distance
     masked: Distance  # under the source model's mask
     unmasked: Distance  # ratio 0 against stock transformers
-    failures: list[str]
-    passed: bool
 
-    def __str__(self) -> str:
+    def rows(self) -> dict[str, object]:
         ties = f" ({self.tied_tiles} tiles of near-ties are not judged)" * bool(self.tied_tiles)
-        rows = {
+        return {
             "checked": f"{self.tiles} tiles of {self.images} image(s) on {self.backend}",
             "pixels": f"within {self.pixel_error} of 255",
             "selection": f"{self.agreement:.2%} of the kept tokens agree{ties}",
             "importance": self.importance,
             "one mask": self.masked,
             "ratio 0": self.unmasked,
-            "verdict": f"FAILED: {', '.join(self.failures)}" if self.failures else "passed",
         }
-        return "\n".join(f"{name:14} {value}" for name, value in rows.items())
-
-    def require_pass(self) -> None:
-        if self.failures:
-            raise MismatchError(f"The engine does not match its source model.\n{self}")
 
 
-def compare(engine: Engine, expectations: Expectations) -> Report:
+def compare(engine: Encoder, expectations: Expectations) -> Report:
     shapes = engine.manifest.shapes
     backend = engine.backend
     count = kept_count(engine.manifest.recipe.ratio, shapes.tokens)
@@ -108,7 +102,7 @@ def verify(
     folder: Path, images: Sequence[Path] = (), *, model: str | None = None, backend: str = "auto"
 ) -> Report:
     """Check every tile of `images`, or a drawn image if there are none."""
-    manifest = open_folder(folder).manifest
+    manifest = open_folder(folder, EncoderManifest).manifest
     samples = read_samples(images, every_tile=True) or [built_in_sample()]
     checkpoint = Checkpoint.of(manifest, model)
     encoder, source = checkpoint.load_encoder()

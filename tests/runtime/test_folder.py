@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from focus_runtime import FocusError, MismatchError, load
-from focus_runtime.backends.base import Backend
+from focus_runtime.backends.encoder import EncoderBackend
 from focus_runtime.folder import publishing, record, write_manifest
 from focus_runtime.manifest import read_manifest
 from tests.support.pictures import picture
@@ -90,9 +90,9 @@ def test_the_probe_fails_on_wrong_values(copied, name, factor):
 
 
 def test_the_probe_runs_once_for_a_backend(exported, empty_cache, monkeypatch):
-    folder, runs, run = exported("llava"), [], Backend.run
+    folder, runs, run = exported("llava"), [], EncoderBackend.run
     shutil.rmtree(empty_cache, ignore_errors=True)
-    monkeypatch.setattr(Backend, "run", lambda *a, **k: runs.append(1) or run(*a, **k))
+    monkeypatch.setattr(EncoderBackend, "run", lambda *a, **k: runs.append(1) or run(*a, **k))
     load(folder, "onnxruntime")
     assert len(runs) == 2
     load(folder, "onnxruntime")

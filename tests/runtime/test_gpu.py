@@ -182,7 +182,7 @@ def test_building_again_replaces_only_the_same_gpus_engines(portable, install_te
         ("tensorrt_rtx", None),
     ]
     assert {file.name for file in portable.iterdir()} == {"manifest.json", *manifest.files}
-    assert len(manifest.files) == 10 and not list(portable.glob("*10.3.0*"))
+    assert len(manifest.files) == 11 and not list(portable.glob("*10.3.0*"))
 
 
 @pytest.mark.parametrize(("output", "values"), [("embeddings", 64 * 48), ("importance", 65)])
@@ -223,7 +223,7 @@ def test_a_failure_during_capture_leaves_the_engine_usable(portable, install_ten
 def test_the_double_refuses_calls_that_the_real_module_would(portable, install_tensorrt):
     install_tensorrt()
     backend = load(portable).backend
-    context = backend._contexts[0]
+    context = backend._trt.contexts[0]
     with backend._device.current():
         for call in (
             lambda: context.execute_async_v3(),

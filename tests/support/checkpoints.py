@@ -47,12 +47,12 @@ def random_tensor(name, shape, random):
     return noise * gain / noise[0].numel() ** 0.5
 
 
-def write_shard(path, shapes, make):
-    """An fp16 safetensors file. Where `make` gives None, a hole reads as zeros."""
+def write_shard(path, shapes, make, dtype=torch.float16):
+    """A half-precision safetensors file. Where `make` gives None, a hole reads as zeros."""
     header, end = {"__metadata__": {"format": "pt"}}, 0
     for name, shape in shapes.items():
         header[name] = {
-            "dtype": "F16",
+            "dtype": "F16" if dtype == torch.float16 else "BF16",
             "shape": list(shape),
             "data_offsets": [end, end := end + 2 * shape.numel()],
         }
@@ -63,7 +63,7 @@ def write_shard(path, shapes, make):
         for name, shape in shapes.items():
             if (tensor := make(name, shape)) is not None:
                 file.seek(8 + len(text) + header[name]["data_offsets"][0])
-                file.write(tensor.half().numpy().tobytes())
+                file.write(tensor.to(dtype).view(torch.uint8).numpy().data)
         file.truncate(8 + len(text) + end)
 
 

@@ -29,7 +29,7 @@ def accepts(real_method, arguments):
 
 def _is(argument, annotation):
     names = {name.rpartition(".")[2] for name in annotation.split(" | ")}
-    aliases = {"int": "SupportsInt", "bytes": "Buffer buffer"}
+    aliases = {"int": "SupportsInt", "mmap": "Buffer buffer"}
     kind = type(argument).__name__
     return bool(names & {kind, *aliases.get(kind, "").split()})
 
@@ -86,7 +86,7 @@ class FakeTensorRt:
 class Runtime(Double):
     def deserialize_cuda_engine(self, plan):
         for path in self._library.root.rglob("*.engine"):
-            if path.read_bytes() == plan:
+            if path.read_bytes() == plan[:]:
                 return ICudaEngine(self._library, path)
         return None
 

@@ -1,21 +1,41 @@
 """Model families, one file each. A file is imported on use, as it brings in torch."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from focus_runtime import FocusError
 
 if TYPE_CHECKING:
     from focus_export.families.base import Family
+    from focus_export.families.llada import Llada
 
-DEFAULT_MODELS = {
+ENCODERS = {
     "llava": "llava-hf/llava-1.5-7b-hf",
     "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
 }
+DECODERS = {
+    "llada": "GSAI-ML/LLaDA-8B-Instruct",
+    "mmada": "Gen-Verse/MMaDA-8B-MixCoT",
+    "lumina": "Alpha-VLLM/Lumina-DiMOO",
+}
+DEFAULT_MODELS = ENCODERS | DECODERS
 
 
 def get_family(name: str) -> "Family":
-    if name not in DEFAULT_MODELS:
-        raise FocusError(f"There is no family {name!r}. Choose from {', '.join(DEFAULT_MODELS)}.")
-    family: Family = import_module(f"{__name__}.{name}").FAMILY
+    family: Family = _family(name, ENCODERS)
     return family
+
+
+def get_decoder_family(name: str) -> "Llada":
+    family: Llada = _family(name, DECODERS)
+    return family
+
+
+def model_types(name: str) -> tuple[str, ...]:
+    return tuple(_family(name, DEFAULT_MODELS).model_types)
+
+
+def _family(name: str, choices: dict[str, str]) -> Any:
+    if name not in choices:
+        raise FocusError(f"There is no family {name!r}. Choose from {', '.join(choices)}.")
+    return import_module(f"{__name__}.{name}").FAMILY

@@ -1,4 +1,4 @@
-"""What a family says about its checkpoints. The methods themselves are added by the passes."""
+"""What an encoder family says about its checkpoints. The method is added by the passes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

@@ -1,0 +1,1 @@
+"""Export and verify masked-diffusion decoders, holding one layer in memory at a time."""

@@ -1,0 +1,46 @@
+"""The last steps of every export: write, build, verify, and only then replace the folder."""
+
+import gc
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from focus_export.reports import Verdict
+from focus_export.targets import Lowering
+from focus_runtime import MismatchError
+from focus_runtime.build import build_engines
+from focus_runtime.folder import publishing
+from focus_runtime.manifest import Manifest, Precision, read_manifest
+
+log = logging.getLogger(__name__)
+
+# Fills a folder, and returns what compares it with the source model.
+Writer = Callable[[Precision, Path], Callable[[], Verdict]]
+
+
+@dataclass(frozen=True)
+class Exported:
+    manifest: Manifest
+    verification: Verdict | None
+
+
+def publish(out: Path, lowering: Lowering, write: Writer, *, verify: bool) -> Exported:
+    def attempt(precision: Precision) -> Exported:
+        with publishing(out) as folder:
+            compare = write(precision, folder)
+            gc.collect()  # the source model goes before the engines come
+            if lowering.target == "tensorrt":
+                build_engines(folder)
+            report = compare() if verify else None
+            if report:
+                report.require_pass()
+            return Exported(read_manifest(folder), report)
+
+    *preferred, last = lowering.precisions
+    for candidate in preferred:
+        try:
+            return attempt(candidate)
+        except MismatchError as error:
+            log.warning("%s\nThe default precision fails, so exporting in %s.", error, last)
+    return attempt(last)

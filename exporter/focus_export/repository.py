@@ -1,0 +1,183 @@
+"""A model's files, in a folder or on the hub. Each is downloaded when it is first asked for."""
+
+import hashlib
+import json
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from focus_export.families import DEFAULT_MODELS, model_types
+from focus_runtime import FocusError
+from focus_runtime.manifest import Source
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+class Repository:
+    """`option` is the one that names it, for the messages."""
+
+    def __init__(
+        self,
+        model: str,
+        revision: str | None = None,
+        *,
+        config: str = "config.json",
+        option: str = "--model",
+    ) -> None:
+        self._option = option
+        folder = Path(model).expanduser()
+        self._is_local = folder.is_dir()
+        if not self._is_local and (folder.exists() or model.startswith(("/", ".", "~"))):
+            raise FocusError(
+                f"{model} is not a folder. Give {option} a checkpoint folder or hub id."
+            )
+        self.model = str(folder.resolve()) if self._is_local else model
+        self.revision = None if self._is_local else revision
+        config_file = self.required(config)
+        if not self._is_local:  # the commit, so that every file is of one
+            self.revision = config_file.parents[config.count("/")].name
+        self.settings = self.json(config_file)
+
+    def check_family(self, family: str) -> None:
+        model_type = self.settings.get("model_type")
+        if model_type in model_types(family):
+            return
+        fitting = [name for name in DEFAULT_MODELS if model_type in model_types(name)]
+        commands = " or ".join(f"`focus-export {name}`" for name in fitting)
+        remedy = f"Run {commands}." if fitting else "No family reads that type."
+        raise FocusError(f"{self.model} has model_type {model_type!r}, not {family}'s. {remedy}")
+
+    def check_is(self, source: Source, fingerprint: str) -> None:
+        if fingerprint != source.fingerprint:
+            raise FocusError(
+                f"The weights in {self.model} are not those that this folder was exported from. "
+                f"Give {self._option} the original checkpoint, or export again."
+            )
+
+    def pretrained(self, loader: Any, **options: Any) -> Any:
+        with self.loading(self.model):
+            return loader.from_pretrained(
+                self.model, revision=self.revision, trust_remote_code=False, **options
+            )
+
+    def file(self, name: str) -> Path | None:
+        if self._is_local:
+            path = Path(self.model, name)
+            return path if path.is_file() else None
+        # The cache also records which files a commit lacks, so a second export needs no network.
+        cached = (
+            try_to_load_from_cache(self.model, name, revision=self.revision)
+            if self.revision
+            else None
+        )
+        if cached is not None:
+            return Path(cached) if isinstance(cached, str) else None
+        try:
+            return Path(hf_hub_download(self.model, name, revision=self.revision))
+        except hub_errors.GatedRepoError as error:
+            raise FocusError(
+                f"{self.model} is gated. Accept its terms on the hub, then run `hf auth login`."
+            ) from error
+        except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
+            raise FocusError(
+                f"{self.model} is neither a folder nor a model on the hub. Check the spelling, or "
+                "run `hf auth login` if it is private."
+            ) from error
+        except hub_errors.LocalEntryNotFoundError as error:
+            raise FocusError(
+                f"Cannot download {name} of {self.model} from the hub. Check the name and the "
+                f"network, or give {self._option} a folder."
+            ) from error
+        except hub_errors.EntryNotFoundError:
+            return None
+
+    def required(self, name: str) -> Path:
+        if path := self.file(name):
+            return path
+        raise FocusError(f"{self.model} has no {name}. Give {self._option} a complete checkpoint.")
+
+    def shards(
+        self, wanted: Callable[[str], bool], names: Sequence[str] = WEIGHT_FILES
+    ) -> list[Path]:
+        """The files that hold the wanted tensors."""
+        for name in names:
+            if whole := self.file(name):
+                return [whole]
+            if index := self.file(f"{name}.index.json"):
+                places = self.json(index).get("weight_map", {})
+                needed = {shard for tensor, shard in places.items() if wanted(tensor)}
+                return [self.required(Path(name).with_name(s).as_posix()) for s in sorted(needed)]
+        raise FocusError(f"{self.model} has no {names[0]}, whole or in shards.")
+
+    def mapped(self, shard: Path) -> dict[str, torch.Tensor]:
+        """Only what is used is read, and it leaves memory with the last of these tensors."""
+        with self.loading(shard):
+            if shard.suffix == ".safetensors":
+                return load_file(shard)
+            return dict(torch.load(shard, map_location="cpu", weights_only=True, mmap=True))
+
+    def tensors(
+        self, wanted: Callable[[str], bool], names: Sequence[str] = WEIGHT_FILES
+    ) -> dict[str, torch.Tensor]:
+        return {
+            name: tensor
+            for shard in self.shards(wanted, names)
+            for name, tensor in self.mapped(shard).items()
+            if wanted(name)
+        }
+
+    def check_tensors(
+        self, missing: Iterable[str], unexpected: Iterable[str], misshapen: Iterable[str]
+    ) -> None:
+        faults = {
+            "lacks": missing,
+            "has no place for": unexpected,
+            "has the wrong shape for": misshapen,
+        }
+        for fault, found in faults.items():
+            if names := sorted(found):
+                raise FocusError(
+                    f"{self.model} {fault} {names[0]} ({len(names)} such tensors). Its weights "
+                    "and its config.json do not belong together."
+                )
+
+    def check_shapes(
+        self, found: Mapping[str, torch.Size], wanted: Mapping[str, torch.Size]
+    ) -> None:
+        misshapen = (name for name in found.keys() & wanted.keys() if found[name] != wanted[name])
+        self.check_tensors(wanted.keys() - found.keys(), found.keys() - wanted.keys(), misshapen)
+
+    def json(self, path: Path) -> dict[str, Any]:
+        with self.loading(path):
+            return dict(json.loads(path.read_bytes()))
+
+    @contextmanager
+    def loading(self, what: str | Path) -> Iterator[None]:
+        damage = (OSError, ValueError, TypeError, RuntimeError, SafetensorError, pickle.PickleError)
+        try:
+            yield
+        except (*damage, hub_errors.StrictDataclassError) as error:
+            raise FocusError(f"Cannot load {what}: {error}") from error
+
+
+def located(source: Source, moved: str | None) -> tuple[str, str | None]:
+    """The model and revision that a folder was exported from, unless it has `moved`."""
+    return (source.model, source.revision) if moved in (None, source.model) else (str(moved), None)
+
+
+def fingerprint(tensors: dict[str, torch.Tensor]) -> str:
+    """Of the values alone, as transformers saves one checkpoint under different names and types."""
+    digests = sorted(
+        hashlib.sha256(tensor.float().contiguous().numpy().data).digest()
+        for tensor in tensors.values()
+        if tensor.is_floating_point()
+    )
+    return hashlib.sha256(b"".join(digests)).hexdigest()
