@@ -23,7 +23,9 @@ def fit_scale(
     places = list(np.ndindex(layers, heads))
     scores = {
         (layer, head): score_head(clean[:, layer, head], degraded[:, layer, head], fold)
-        for layer, head in tqdm(places, f"Ranking heads, {name} scale", unit="head", delay=1)
+        for layer, head in tqdm(
+            places, f"Ranking heads, {name} scale", unit="head", delay=1, mininterval=1
+        )
     }
     # Many heads can reach an AUC of 1. The loss then says which do so with room to spare.
     best = sorted(places, key=lambda place: (-scores[place][0], scores[place][1]))[:count]

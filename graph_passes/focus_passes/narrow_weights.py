@@ -5,12 +5,12 @@ MatMul(x, W)  ->  MatMul(x, Cast(W))        Gather(W, ids)  ->  Cast(Gather(W, i
 
 import onnx_ir as ir
 
-from focus_passes.editing import FLOAT, Ops, finish, replace
+from focus_passes.editing import FLOAT, Ops, finish, operand, replace
 from focus_passes.streaming import Streamed, cast_lazily
 
 
 def narrow_weights(model: ir.Model) -> None:
-    """Changes no value. Applies to the streamed matrices."""
+    """Changes no value. Applies to the streamed matrices, and comes last, as it orders nodes."""
     for weight in model.graph.initializers.values():
         tensor = weight.const_value
         if not isinstance(tensor, Streamed) or len(tensor.shape) < 2 or tensor.stored == FLOAT:
@@ -19,6 +19,12 @@ def narrow_weights(model: ir.Model) -> None:
         weight.type = ir.TensorType(tensor.stored)
         widen_on_read(model.graph, weight)
     finish(model)
+    # ONNX Runtime computes a node's latest input first. With the casts earliest of all, it widens
+    # each weight just before its use, and not every weight at the start.
+    graph = model.graph
+    casts = [node for node in graph if node.op_type == "Cast" and operand(node, 0).is_initializer()]
+    graph.remove(casts)
+    graph.insert_before(graph[0], casts)
 
 
 def widen_on_read(graph: ir.Graph, weight: ir.Value) -> None:

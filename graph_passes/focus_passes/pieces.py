@@ -8,11 +8,18 @@ import onnx_ir as ir
 def cut_into_pieces(model: ir.Model, most_weights: int) -> Iterator[ir.Model]:
     """Requires a sorted graph with types. A piece takes its inputs by name from earlier ones."""
     graph = model.graph
+    # What comes from weights alone is computed in the piece that reads it, and never handed on.
+    weights = {
+        x: x.const_value.size for x in graph.initializers.values() if x.const_value is not None
+    }
     groups: list[list[ir.Node]] = [[]]
     held = 0
     for node in graph:
-        weights = [x.const_value for x in node.inputs if x is not None and x.is_initializer()]
-        size = sum(weight.size for weight in weights if weight is not None)
+        inputs = [x for x in node.inputs if x is not None]
+        size = sum(weights.get(x, 0) for x in inputs)
+        if all(x in weights for x in inputs):
+            weights |= dict.fromkeys(node.outputs, size)
+            continue
         if size and held and held + size > most_weights:
             groups.append([])
             held = 0
@@ -21,7 +28,7 @@ def cut_into_pieces(model: ir.Model, most_weights: int) -> Iterator[ir.Model]:
     for nodes in groups:
         inside = set(nodes)
         read = dict.fromkeys(x for node in nodes for x in node.inputs if x is not None)
-        inputs = [x for x in read if not x.is_initializer() and x.producer() not in inside]
+        inputs = [x for x in read if x not in weights and x.producer() not in inside]
         outputs = [
             value
             for node in nodes

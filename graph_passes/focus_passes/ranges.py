@@ -6,12 +6,15 @@ from focus_passes.editing import FLOAT, Ops, add_output
 
 
 def tap_ranges(model: ir.Model) -> list[str]:
-    """Adds `ranges`: the largest magnitude in each computed fp32 value. Returns their names."""
+    """Adds `ranges`: the largest magnitude in each fp32 activation. Returns their names."""
     graph, op = model.graph, Ops(model.graph)
-    names, peaks = [], []
+    names, peaks, activations = [], [], set(graph.inputs)
     for node in list(graph):
         value = node.outputs[0]
-        if value.dtype != FLOAT or node.op_type == "Constant":
+        if activations.isdisjoint(node.inputs):
+            continue
+        activations.update(node.outputs)
+        if value.dtype != FLOAT:
             continue
         last = graph[-1]
         peaks.append(op.ReduceMax(op.Abs(op.Reshape(value, [-1]))))

@@ -35,8 +35,7 @@ def in_place_options() -> Any:
     options = session_options()
     options.add_session_config_entry("optimization.disable_specified_optimizers", "ConstantFolding")
     options.add_session_config_entry("session.disable_prepacking", "1")
-    # In the graph's own order, a weight is widened just before its use and freed just after.
-    options.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED
+    options.enable_mem_pattern = False  # it would keep a second arena for each shape
     return options
 
 

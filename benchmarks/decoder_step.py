@@ -1,0 +1,137 @@
+"""A decoder's step at MMaDA-8B's width, on a 1,050-token prompt: ours, and the published procedure.
+
+It also times what the shifts cost, and a photo's way to its codes.
+"""
+
+import json
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+import focus_passes as passes
+from benchmarks.common import Contender, export_mmada, parser, race, random_mmada, report_race, row
+from focus_export.decoders.source import DecoderSource
+from focus_export.decoders.tracing import trace
+from focus_export.families.mmada import Magvit
+from focus_export.repository import Repository
+from focus_export.staging import save_graph
+from focus_passes.editing import named
+from focus_runtime import Decoder, load
+from focus_runtime.backends.decoder import decoder_inputs
+from focus_runtime.backends.sessions import cpu_session, in_place_options
+from focus_runtime.decoding.unmasking import Settings, unmask
+from focus_runtime.manifest import DECODER
+from tests.support.decoders import BOS, MASK
+from tests.support.published import Published
+
+PROMPT, ANSWER = 1050, 128
+
+
+def sequences(count: int) -> list[np.ndarray]:
+    prompts = np.random.default_rng(0).integers(BOS, size=(count, PROMPT))
+    return [np.append(prompt, [MASK] * ANSWER).astype(np.int32) for prompt in prompts]
+
+
+def against_published(engine: Decoder, model: str, shift: np.ndarray, rounds: int) -> None:
+    """The first step, in which every row is still masked: our slowest."""
+    published = Published(
+        model, {"fp32": torch.float32, "bf16": torch.bfloat16}[engine.backend.precision]
+    )
+    results: list[np.ndarray] = []
+    contenders: dict[str, Contender] = {
+        f"ours: {engine.backend.description}": lambda ids: results.extend(
+            unmask(engine.backend, [ids], shift, Settings(steps=1))
+        ),
+        "published, eager": lambda ids: results.append(
+            published.unmask(ids, [[ANSWER]], ANSWER, shift)
+        ),
+    }
+    report_race("step", race(contenders, sequences(rounds)))
+    ours, theirs = (np.array(results[turn::2])[:, PROMPT:] for turn in (0, 1))
+    row("step", "tokens in common", f"{np.mean(ours == theirs):.2%}")
+
+
+def cost_of_shifts(folder: Path, model: str, shift: np.ndarray, rounds: int, scratch: Path) -> None:
+    """Against a graph with no shift, tap or guidance; and as a share of the profile."""
+    plain = trace(DecoderSource("mmada", model), 4096)
+    for rewrite in (passes.prune_rows, passes.lower_opset, passes.narrow_weights):
+        rewrite(plain)
+    save_graph(plain, scratch / DECODER)
+    rows = np.arange(PROMPT, PROMPT + ANSWER)
+    feeds = [decoder_inputs([ids], [ids == MASK], [rows], shift) for ids in sequences(rounds)]
+
+    def runner(session: Any) -> Contender:
+        return lambda feed: session.run(None, {x.name: feed[x.name] for x in session.get_inputs()})
+
+    places = {"without shifts": scratch, "with shifts": folder}
+    contenders = {
+        name: runner(cpu_session(p / DECODER, in_place_options())) for name, p in places.items()
+    }
+    report_race("decoder graph", race(contenders, feeds))
+    del contenders
+
+    options = in_place_options()
+    options.enable_profiling, options.profile_file_prefix = True, str(scratch / "profile")
+    session = cpu_session(folder / DECODER, options)
+    for feed in feeds[:3]:
+        session.run(None, feed)
+    events = [
+        e for e in json.loads(Path(session.end_profiling()).read_text()) if e["cat"] == "Node"
+    ]
+    added = sum(
+        e["dur"] for e in events if e["name"].removesuffix("_kernel_time") in shift_nodes(folder)
+    )
+    row(
+        "decoder graph",
+        "shift nodes' share of the profile",
+        f"{added / sum(e['dur'] for e in events):.2%}",
+    )
+
+
+@cache
+def shift_nodes(folder: Path) -> set[str]:
+    """From the `shift` input to each Add."""
+    pending, names = [named("benchmark", ir.load(folder / DECODER).graph.inputs, "shift")], set()
+    while pending:
+        for node in pending.pop().consumers():
+            names.add(node.name)
+            pending += node.outputs if node.op_type != "Add" else ()
+    return names
+
+
+def photo_to_codes(engine: Decoder, magvit: str, photos: list[Path]) -> None:
+    eager = Magvit(Repository(magvit))
+    contenders: dict[str, Contender] = {
+        "ours": lambda photo: engine.codes(engine.prepare(photo)),
+        "eager": lambda photo: eager.expected(engine.prepare(photo)),
+    }
+    report_race("photo to codes", race(contenders, photos))
+
+
+def main() -> None:
+    options = parser(__doc__, families=False)
+    options.add_argument("--layers", type=int, default=4)
+    options.add_argument("--rounds", type=int, default=9)
+    options.add_argument("--backend", default="cpu")
+    arguments = options.parse_args()
+    model, magvit = random_mmada(arguments.layers, arguments.work).values()
+    folder = export_mmada(arguments.layers, arguments.work, "--target", "cpu")[0]
+    engine = load(folder, arguments.backend)
+    shift = (
+        np.random.default_rng(0).normal(0, 0.05, engine.manifest.shapes.shift).astype(np.float32)
+    )
+    row("case", "contender", "median ms", "time against the first")
+    against_published(engine, model, shift, arguments.rounds)
+    photo_to_codes(engine, magvit, sorted(arguments.photos.glob("*.jpg"))[-3:])
+    del engine
+    with tempfile.TemporaryDirectory(dir=arguments.work) as scratch:
+        cost_of_shifts(folder, model, shift, arguments.rounds, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
