@@ -8,11 +8,15 @@ from pathlib import Path
 
 import pytest
 
+from focus_export.decoders.export import export as export_decoder
 from focus_export.export import export
-from focus_runtime import UnavailableError
+from focus_runtime import UnavailableError, load
+from focus_runtime.backends.openvino import openvino
+from focus_runtime.build import build_engines
 from focus_runtime.cuda import device
-from tests.support import checkpoints
+from tests.support import checkpoints, decoders
 from tests.support.checkpoints import TINY_LAYERS
+from tests.support.fake_stage import DOUBLES
 from tests.support.pictures import picture
 
 SHARED = Path(__file__).parents[2] / "shared"
@@ -65,7 +69,18 @@ def no_gpu(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def exported(models, tmp_path_factory):
+def decoder_models(tmp_path_factory):
+    """The options that export each decoder family. llada has no tokenizer."""
+    root = tmp_path_factory.mktemp("decoders")
+    return {
+        "llada": {"model": str(decoders.write_decoder(root / "llada"))},
+        "mmada": decoders.write_mmada(root),
+        "lumina": decoders.write_lumina(root),
+    }
+
+
+@pytest.fixture(scope="session")
+def exported(models, decoder_models, tmp_path_factory):
     """`exported(family, **options)`: a folder made with no GPU. Copy it before changing it."""
     folders = {}
 
@@ -75,12 +90,15 @@ def exported(models, tmp_path_factory):
         key = (family, target, precision, *sorted(options.items()))
         if key not in folders:
             out = tmp_path_factory.mktemp("exported") / "engine"
-            options = {"model": str(models[family]), "max_batch": 4, **TINY_LAYERS, **options}
-            # One token of a tiny model's 26 is 4%, too coarse for bf16's 97% bound on agreement.
-            options["verify"] = precision != "bf16"
+            if family in decoder_models:
+                write, options = export_decoder, decoder_models[family] | options
+            else:
+                defaults = {"model": str(models[family]), "max_batch": 4, **TINY_LAYERS}
+                # One token of a tiny model's 26 is 4%, too coarse for bf16's 97% agreement.
+                write, options = export, defaults | options | {"verify": precision != "bf16"}
             with pytest.MonkeyPatch.context() as patch:
                 hide_gpu(patch)
-                export(family, out, target=target, precision=precision, **options)
+                write(family, out, target=target, precision=precision, **options)
             folders[key] = out
         return folders[key]
 
@@ -143,3 +161,51 @@ def install_tensorrt(driver, monkeypatch, tmp_path):
         return double
 
     return install
+
+
+@pytest.fixture
+def fake_onnxruntime(driver, monkeypatch):
+    from tests.support.fake_onnxruntime import FakeOnnxRuntime
+
+    monkeypatch.setitem(sys.modules, "onnxruntime", double := FakeOnnxRuntime(driver))
+    return double
+
+
+@pytest.fixture(params=[*DOUBLES, "real tensorrt", "real cuda"])
+def on_gpu(request, copied, empty_cache):
+    """`on_gpu(family, precision)` loads a folder that was exported for a GPU."""
+
+    def open_engine(family, precision="fp32"):
+        folder = copied(family, "tensorrt", precision)
+        if request.param.startswith("real"):
+            request.getfixturevalue("real_gpu")
+        elif request.param == "cuda":
+            request.getfixturevalue("fake_onnxruntime")
+        else:
+            request.getfixturevalue("install_tensorrt")(request.param)
+        backend = "cuda" if request.param.endswith("cuda") else "tensorrt"
+        try:
+            if backend == "tensorrt":
+                build_engines(folder)
+            return load(folder, backend)
+        except UnavailableError as error:
+            if request.param in DOUBLES:
+                raise
+            pytest.skip(str(error))
+
+    return open_engine
+
+
+@pytest.fixture
+def has_openvino():
+    try:
+        openvino()
+    except UnavailableError:
+        pytest.skip("OpenVINO is not installed on this platform")
+
+
+@pytest.fixture(params=["openvino", "onnxruntime"])
+def backend(request):
+    if request.param == "openvino":
+        request.getfixturevalue("has_openvino")
+    return request.param

@@ -56,6 +56,8 @@ def calibrate_on_images(
     paths = list_images(images)
     photos = annotated_photos(annotations, images, paths) if annotations else [*map(Photo, paths)]
     order = np.random.default_rng(seed).permutation(len(photos))[:max_images]
+    if len(order) < 2:
+        raise FocusError("Ranking needs 2 images, and a sound bundle some hundreds.")
     log.info("Using %d of the %d images in %s", len(order), len(paths), images)
 
     store = records or out.with_name(f".{out.name}.records")

@@ -58,4 +58,4 @@ def _encoder_fault(backend: EncoderBackend, case: Case) -> str | None:
 def _decoder_fault(backend: DecoderBackend, case: Case) -> str | None:
     findings = examine(backend, case)
     rows = findings.rows()
-    return "; ".join(f"{name}: {rows[name]}" for name in findings.failures(backend.precision))
+    return "; ".join(f"{name}: {rows[name]}" for name in findings.failures())

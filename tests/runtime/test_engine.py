@@ -15,20 +15,6 @@ from focus_runtime.manifest import read_manifest
 from tests.support.pictures import picture, relative_error
 
 
-@pytest.fixture(params=["openvino", "onnxruntime"])
-def backend(request):
-    if request.param == "openvino":
-        need_openvino()
-    return request.param
-
-
-def need_openvino():
-    try:
-        openvino.openvino()
-    except UnavailableError:
-        pytest.skip("OpenVINO is not installed on this platform")
-
-
 def test_shapes_and_the_ratio_of_a_call(exported, backend):
     engine = load(exported("smolvlm"), backend)
     assert (engine.backend.name, engine.backend.precision) == (backend, "fp32")
@@ -97,9 +83,8 @@ def test_wrong_requests(exported):
 
 @pytest.mark.parametrize(("error", "precision"), [(1.001, "bf16"), (2, "fp32")])
 def test_bf16_is_the_default_only_while_it_passes_the_probe(
-    copied, monkeypatch, empty_cache, error, precision
+    copied, monkeypatch, empty_cache, has_openvino, error, precision
 ):
-    need_openvino()
     folder, compile_graph = copied("llava"), openvino.compile_graph
     write_manifest(folder, replace(read_manifest(folder), precision="auto"))
     run_stage = openvino.OpenVino._run_stage

@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import itertools
-import sys
 
 import numpy as np
 import pytest
@@ -16,43 +15,8 @@ from focus_runtime.cli import main
 from focus_runtime.cuda import dlpack
 from focus_runtime.manifest import read_manifest
 from tests.support.checkpoints import TINY_LAYERS
+from tests.support.fake_stage import DOUBLES
 from tests.support.pictures import picture, relative_error
-
-
-@pytest.fixture
-def fake_onnxruntime(driver, monkeypatch):
-    from tests.support.fake_onnxruntime import FakeOnnxRuntime
-
-    monkeypatch.setitem(sys.modules, "onnxruntime", double := FakeOnnxRuntime(driver))
-    return double
-
-
-DOUBLES = ["tensorrt", "tensorrt_rtx", "cuda"]
-
-
-@pytest.fixture(params=[*DOUBLES, "real tensorrt", "real cuda"])
-def on_gpu(request, copied, empty_cache):
-    """`on_gpu(family, precision)` loads a folder that was exported for a GPU."""
-
-    def open_engine(family, precision="fp32"):
-        folder = copied(family, "tensorrt", precision)
-        if request.param.startswith("real"):
-            request.getfixturevalue("real_gpu")
-        elif request.param == "cuda":
-            request.getfixturevalue("fake_onnxruntime")
-        else:
-            request.getfixturevalue("install_tensorrt")(request.param)
-        backend = "cuda" if request.param.endswith("cuda") else "tensorrt"
-        try:
-            if backend == "tensorrt":
-                build_engines(folder)
-            return load(folder, backend)
-        except UnavailableError as error:
-            if request.param in DOUBLES:
-                raise
-            pytest.skip(str(error))
-
-    return open_engine
 
 
 def test_equals_the_cpu_on_new_images_and_ratios(exported, on_gpu, family):

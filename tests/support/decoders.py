@@ -1,10 +1,12 @@
 """Seeded random MMaDA and Lumina checkpoints, with the real layouts and special-token ids."""
 
+import numpy as np
 import torch
 import transformers
 from safetensors.torch import save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from focus_runtime.bundle import Bundle, Head, Scale, Uvc
 from tests.support.checkpoints import random_tensor, write_json, write_shard
 
 BOS, EOS, MASK = 126080, 126081, 126336
@@ -166,3 +168,20 @@ def write_mmada(root, sizes=TINY, magvit=TINY_MAGVIT):
 
 def write_lumina(root):
     return {"model": str(write_vq(add_tokenizer(write_decoder(root / "lumina", TINY, seed=1))))}
+
+
+def masked(prompt_length, masks, seed=0, closing=()):
+    """Ids for the model with no tokenizer."""
+    prompt = np.random.default_rng(seed).integers(TEXT_ONLY["mask_token_id"], size=prompt_length)
+    return np.array([*prompt, *[TEXT_ONLY["mask_token_id"]] * masks, *closing])
+
+
+def random_bundle(manifest, seed=0, strength=1.0):
+    """Shifts for every head."""
+    layers, heads, size = manifest.shapes.shift
+    directions = np.random.default_rng(seed).normal(0, size**-0.5, (layers, heads, size))
+    chosen = tuple(
+        Head(*at, 2.0, tuple(directions[at].tolist())) for at in np.ndindex(layers, heads)
+    )
+    uvc = Uvc(strength, (Scale("global", 100, chosen, ((0.9,) * heads,) * layers, 0.6),))
+    return Bundle(family=manifest.family, source=manifest.source, data={}, uvc=uvc)

@@ -4,7 +4,13 @@ import numpy as np
 
 from tests.support.half import rounding_session
 
-TYPES = {"tensor(float)": np.float32, "tensor(int32)": np.int32, "tensor(uint8)": np.uint8}
+DOUBLES = ["tensorrt", "tensorrt_rtx", "cuda"]
+TYPES = {
+    "tensor(float)": np.float32,
+    "tensor(int32)": np.int32,
+    "tensor(uint8)": np.uint8,
+    "tensor(bool)": np.bool_,
+}
 
 
 class FakeStage:

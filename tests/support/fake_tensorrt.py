@@ -6,6 +6,7 @@ shapes within the profile, every address set, and the order that CUDA graphs nee
 
 import functools
 import json
+import math
 import re
 
 from tests.support.fake_stage import FakeStage
@@ -32,6 +33,18 @@ def _is(argument, annotation):
     aliases = {"int": "SupportsInt", "mmap": "Buffer buffer"}
     kind = type(argument).__name__
     return bool(names & {kind, *aliases.get(kind, "").split()})
+
+
+def largest_sizes(shapes):
+    if "tile_size" in shapes:
+        tokens = (shapes["tile_size"] // shapes["patch_size"]) ** 2
+        return {"tiles": shapes["max_batch"], "kept": tokens + shapes["has_cls"]}
+    limits = {"batch": "max_batch", "length": "max_length", "rows": "max_block"}
+    return {axis: shapes[key] for axis, key in limits.items()} | {
+        "copies": 2,
+        "height": 2048,
+        "width": 2048,
+    }
 
 
 class Double:
@@ -118,12 +131,17 @@ class IExecutionContext(Double):
         self._stage, self._limits = engine._stage, engine._shapes
         self._has_memory = strategy != library.real.ExecutionContextAllocationStrategy.USER_MANAGED
         self._addresses, self._shapes = {}, {}
-        self._changes, self._warm = 0, False
+        self._changes, self._warm, self._needed = 0, False, SCRATCH
 
     def set_device_memory(self, address, size):
-        assert size >= SCRATCH
+        assert size >= self._needed
         self._library.driver.view(address, size)
-        self._has_memory = True
+        self._has_memory, self._scratch = True, (address, size)
+
+    def update_device_memory_size_for_shapes(self):
+        assert set(self._shapes) == set(self._stage.inputs)
+        self._needed, self._has_memory = sum(map(math.prod, self._shapes.values())), False
+        return self._needed
 
     def set_tensor_address(self, name, address):
         self._addresses[name] = address
@@ -131,8 +149,7 @@ class IExecutionContext(Double):
         return name in self._stage.inputs | self._stage.outputs
 
     def set_input_shape(self, name, shape):
-        tokens = (self._limits["tile_size"] // self._limits["patch_size"]) ** 2
-        most = {"tiles": self._limits["max_batch"], "kept": tokens + self._limits["has_cls"]}
+        most = largest_sizes(self._limits)
         self._shapes[name], self._warm = shape, False
         self._changes += 1
         return all(
@@ -152,6 +169,7 @@ class IExecutionContext(Double):
 
         def run():
             assert changes == self._changes, "the context changed under its work or its graph"
+            driver.view(*self._scratch)
             stage.run(self._addresses, self._shapes)
             self._library.corrupt(stage, self._addresses)
 

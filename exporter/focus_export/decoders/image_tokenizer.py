@@ -53,7 +53,7 @@ class ImageTokenizerModule(torch.nn.Module, ABC):
 
     def trace(self) -> ir.Model:
         example = torch.zeros(3 * self.stride, 5 * self.stride, 3, dtype=torch.uint8)
-        axes = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
+        axes = {0: "height", 1: "width"}
         model = to_onnx(self, {"pixels": example}, ["codes", "latents"], axes, OPSET)
         simplify(model)
         lower_opset(model)

@@ -19,7 +19,6 @@ from focus_export.repository import located
 from focus_export.samples import scene
 from focus_runtime import FocusError, load
 from focus_runtime.backends.decoder import DecoderBackend
-from focus_runtime.comparison import Distance
 from focus_runtime.decoding.decoder import open_prompter
 from focus_runtime.decoding.probe import Case, Findings, examine
 from focus_runtime.decoding.prompt import Prompter
@@ -39,7 +38,7 @@ RANDOM_PROMPT = 28
 class Report(Verdict):
     backend: str
     prompts: int
-    findings: Findings  # the worst of them
+    findings: Findings  # of the worst one
 
     def rows(self) -> dict[str, object]:
         return {"checked": f"{self.prompts} prompt(s) on {self.backend}", **self.findings.rows()}
@@ -68,12 +67,8 @@ def make_case(
 
 def compare(backend: DecoderBackend, cases: Sequence[Case]) -> Report:
     found = [examine(backend, case) for case in cases]
-    worst = Findings(
-        {name: Distance.worst([f.distances[name] for f in found]) for name in found[0].distances},
-        min((f.codes for f in found if f.codes is not None), default=None),
-        all(f.commits_agree for f in found),
-    )
-    failures = worst.failures(backend.precision)
+    worst = max(found, key=lambda f: (len(f.failures()), f.distances["logits"].relative_error))
+    failures = worst.failures()
     return Report(backend.description, len(cases), worst, failures=failures, passed=not failures)
 
 

@@ -13,25 +13,40 @@ Case = dict[str, np.ndarray]  # docs/engine-folder.md lists the arrays
 
 # A code flips where two are nearly as close, so the latents are the fine check.
 MIN_CODES = 0.9
+# A trained decoder can magnify rounding eighty times, so no one bound suits all. These are four
+# times each half type's rounding; fp32's also covers that of long sums.
+ROUNDING = {"fp32": 4e-6, "fp16": 2e-3, "bf16": 1.6e-2}
+MOST_ERROR = 0.5  # unrelated results are 1.4 apart
 
 
 @dataclass(frozen=True)
 class Findings:
     distances: dict[str, Distance]
+    allowed: dict[str, float]  # relative errors
     codes: float | None  # the share that agree
     commits_agree: bool
 
-    def failures(self, precision: str) -> list[str]:
-        checks = {name: bounds(precision).admit(found) for name, found in self.distances.items()}
+    def failures(self) -> list[str]:
+        checks = {
+            name: d.relative_error <= self.allowed[name] for name, d in self.distances.items()
+        }
         checks |= {"codes": self.codes is None or self.codes >= MIN_CODES}
         checks |= {"sampler": self.commits_agree}
         return [name for name, passed in checks.items() if not passed]
 
     def rows(self) -> dict[str, object]:
-        rows: dict[str, object] = {**self.distances}
+        rows: dict[str, object] = {
+            name: f"relative error {found.relative_error:.1e}, of {self.allowed[name]:.1e} allowed"
+            for name, found in self.distances.items()
+        }
         if self.codes is not None:
             rows["codes"] = f"{self.codes:.2%} agree"
         return rows | {"sampler": f"commits {'the same' if self.commits_agree else 'other'} tokens"}
+
+
+def allowed_error(precision: str, gain: float) -> float:
+    """The precision's usual bound, or more where the source model is as sensitive to rounding."""
+    return max(bounds(precision).relative_error, min(gain * ROUNDING[precision], MOST_ERROR))
 
 
 def examine(backend: DecoderBackend, case: Case) -> Findings:
@@ -56,4 +71,8 @@ def examine(backend: DecoderBackend, case: Case) -> Findings:
         backend.run(SAMPLER, Sizes(length=len(ids), rows=len(rows)))
         commits_agree = np.array_equal(backend.read("ids")[0], case["next_ids"])
     distances = {name: distance(result, case[name][None]) for name, result in results.items()}
-    return Findings(distances, codes, commits_agree)
+    allowed = {
+        name: allowed_error(backend.precision, float(case.get(f"{name}_gain", 0)))
+        for name in results
+    }
+    return Findings(distances, allowed, codes, commits_agree)
