@@ -1,10 +1,13 @@
 """A decoder's step at MMaDA-8B's width, on a 1,050-token prompt: ours, and the published procedure.
 
-It also times what the shifts cost, and a photo's way to its codes.
+It also times a calibration pass, a photo's way to its codes, the command, and the shifts alone.
 """
 
 import json
+import subprocess
+import sys
 import tempfile
+import time
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -52,6 +55,13 @@ def against_published(engine: Decoder, model: str, shift: np.ndarray, rounds: in
         ),
     }
     report_race("step", race(contenders, sequences(rounds)))
+    recorders: dict[str, Contender] = {
+        "ours": engine.activations,
+        "published, eager": lambda ids: published.logits(
+            torch.tensor(ids)[None], torch.tensor(False)
+        ),
+    }
+    report_race("calibration pass", race(recorders, [ids[: PROMPT + 2] for ids in sequences(3)]))
     ours, theirs = (np.array(results[turn::2])[:, PROMPT:] for turn in (0, 1))
     row("step", "tokens in common", f"{np.mean(ours == theirs):.2%}")
 
@@ -127,8 +137,18 @@ def main() -> None:
     )
     row("case", "contender", "median ms", "time against the first")
     against_published(engine, model, shift, arguments.rounds)
-    photo_to_codes(engine, magvit, sorted(arguments.photos.glob("*.jpg"))[-3:])
+    photos = sorted(arguments.photos.glob("*.jpg"))[-3:]
+    photo_to_codes(engine, magvit, photos)
     del engine
+    command = [Path(sys.executable).with_name("focus-run"), "generate", folder, photos[0]]
+    command += ["--prompt=Is there a dog?", "--steps=2", f"--backend={arguments.backend}"]
+    start = time.perf_counter()
+    subprocess.run(command, check=True, capture_output=True)
+    row(
+        "focus-run generate",
+        "start, photo and two steps",
+        f"{1000 * (time.perf_counter() - start):.0f}",
+    )
     with tempfile.TemporaryDirectory(dir=arguments.work) as scratch:
         cost_of_shifts(folder, model, shift, arguments.rounds, Path(scratch))
 

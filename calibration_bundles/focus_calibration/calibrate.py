@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 # The defaults of the method's published code, for POPE; and the paper's number of images.
 HEADS, STRENGTH, MAX_IMAGES = 32, 20.0, 500
+MAP_SUFFIX = ".auc.png"
+LARGEST = 1e12  # whose square fp32 can still sum
 
 
 def calibrate_on_images(
@@ -53,7 +55,7 @@ def calibrate_on_images(
         raise FocusError(
             f"{folder} has no image tokenizer, so it calibrates only from --clean records."
         )
-    paths = list_images(images)
+    paths = [path for path in list_images(images) if not path.name.endswith(MAP_SUFFIX)]
     photos = annotated_photos(annotations, images, paths) if annotations else [*map(Photo, paths)]
     order = np.random.default_rng(seed).permutation(len(photos))[:max_images]
     if len(order) < 2:
@@ -61,6 +63,7 @@ def calibrate_on_images(
     log.info("Using %d of the %d images in %s", len(order), len(paths), images)
 
     store = records or out.with_name(f".{out.name}.records")
+    log.info("Records go to %s, so the same command carries on after an interruption", store)
     recorder = Recorder(load(folder, backend), scales, degradation, seed, store)
     found, digests = recorder.collect([photos[n] for n in order])
     del recorder  # the engine goes before the records are joined
@@ -71,9 +74,9 @@ def calibrate_on_images(
     data: dict[str, str | int] = {
         "images": len(found),
         "left out": len(order) - len(found),
-        "folder": images.resolve().name,
+        "folder": _name(images),
         "checksum": hashlib.sha256("".join(digests).encode()).hexdigest()[:16],
-        **({"annotations": annotations.name} if annotations else {}),
+        **({"annotations": _name(annotations)} if annotations else {}),
         "degradation": degradation,
         "seed": seed,
     }
@@ -108,14 +111,14 @@ def calibrate_on_records(
             )
     files = {"clean": clean} | {str(name): path for name, path in degraded.items()}
     data: dict[str, str | int] = {
-        name: f"{path.name} ({record(path).sha256[:16]})" for name, path in files.items()
+        name: f"{_name(path)} ({record(path).sha256[:16]})" for name, path in files.items()
     }
     # The files name no images. One image's rows are adjacent, and the folds are the two halves.
     return fit.write(base, arrays, np.arange(len(base)), data)
 
 
 def map_path(bundle: Path) -> Path:
-    return bundle.with_name(f"{bundle.name}.auc.png")
+    return bundle.with_name(bundle.name + MAP_SUFFIX)
 
 
 class _Fit:
@@ -153,6 +156,11 @@ class _Fit:
         return bundle
 
 
+def _name(path: Path) -> str:
+    """For the bundle, which others may be given: no folders, and valid Unicode."""
+    return os.fsencode(path.absolute().name).decode(errors="replace")
+
+
 def _check_output(out: Path) -> None:
     """Only a bundle is replaced, and never the one that an engine folder's checksums cover."""
     if out.is_dir() or (out.is_file() and out.stat().st_size):
@@ -184,6 +192,8 @@ def _read_records(path: Path, manifest: DecoderManifest) -> np.ndarray:
             f"floats [samples, {layers}, {heads * size}]."
         )
     records = np.asarray(array, np.float32)
-    if not all(np.isfinite(row).all() for row in records):
-        raise FocusError(f"{path} holds values that are not finite.")
+    if not all(np.abs(row).max() < LARGEST for row in records):
+        raise FocusError(
+            f"{path} holds values that are not finite, or too large to be activations."
+        )
     return records

@@ -24,7 +24,7 @@ class _Annotation(msgspec.Struct):
     image_id: Id
     category_id: Id
     bbox: Box
-    iscrowd: int | bool | None = 0
+    iscrowd: float | bool | None = False
 
 
 class _Category(msgspec.Struct):
@@ -48,7 +48,8 @@ class Photo:
 def annotated_photos(annotations: Path, folder: Path, paths: Sequence[Path]) -> list[Photo]:
     """Those of `paths`, the images in `folder`, that have an object. Crowds are left out."""
     try:
-        file = msgspec.json.decode(annotations.read_text("utf-8-sig"), type=_File)
+        # Not strict, as labelling tools write numbers as text, and whole ones with a point.
+        file = msgspec.json.decode(annotations.read_text("utf-8-sig"), type=_File, strict=False)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise FocusError(
             f"{annotations} is not UTF-8 JSON with boxes in COCO's format: {error}. Give "

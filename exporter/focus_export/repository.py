@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import Any
 import torch
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from focus_export.families import DEFAULT_MODELS, model_types
@@ -161,10 +159,9 @@ class Repository:
 
     @contextmanager
     def loading(self, what: str | Path) -> Iterator[None]:
-        damage = (OSError, ValueError, TypeError, RuntimeError, SafetensorError, pickle.PickleError)
         try:
             yield
-        except (*damage, hub_errors.StrictDataclassError) as error:
+        except Exception as error:  # the readers raise many kinds, and tokenizers a bare one
             raise FocusError(f"Cannot load {what}: {error}") from error
 
 

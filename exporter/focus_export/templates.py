@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from jinja2 import TemplateError
+
 from focus_runtime import FocusError
 from focus_runtime.decoding.prompt import Question, Tokens
 
@@ -19,7 +21,10 @@ def chat_parts(tokenizer: Any) -> Parts:
             tokenizer.apply_chat_template([turn], add_generation_prompt=True, tokenize=False)
         )
 
-    template = render(STAND_IN)
+    try:
+        template = render(STAND_IN)
+    except TemplateError as error:
+        raise FocusError(f"The checkpoint's chat template fails: {error}.") from error
     return text_parts(tokenizer, template, trim=render(f" {STAND_IN}\n") == template)
 
 

@@ -150,7 +150,9 @@ def read_bundle(path: str | os.PathLike[str]) -> Bundle:
     file = read_versioned(path, _File, FORMAT_VERSION, fault, remedy)
     body = msgspec.json.format(bytes(file.bundle), indent=-1)
     if hashlib.sha256(body).hexdigest() != file.sha256:
-        raise FocusError(f"{path} does not match its checksum. {remedy}")
+        raise FocusError(
+            f"{path} does not match its checksum, so it was edited or damaged. {remedy}"
+        )
     try:
         return msgspec.json.decode(body, type=Bundle)
     except msgspec.DecodeError as error:

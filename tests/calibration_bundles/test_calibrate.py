@@ -169,13 +169,15 @@ def test_ambiguous_annotations_are_refused(tmp_path, change, message):
         annotated_photos(tmp_path / "a.json", tmp_path, [tmp_path / "0.png"])
 
 
-def test_annotations_saved_on_windows_find_their_images(tmp_path):
+def test_annotations_as_other_tools_save_them_find_their_images(tmp_path):
     content = annotations()
-    content["images"][0]["file_name"] = "train\\0.png"
+    content["images"][0] |= {"file_name": "train\\0.png", "id": 0.0, "width": "200"}
+    content["annotations"][0]["iscrowd"] = "0"
     (tmp_path / "a.json").write_text(json.dumps(content, indent=1), "utf-8-sig", newline="\r\n")
     paths = [tmp_path / "train/0.png", tmp_path / "val/0.png"]
     (photo,) = annotated_photos(tmp_path / "a.json", tmp_path, paths)
     assert photo.path == paths[0] and list(photo.objects) == ["bird", "cat", "dog"]
+    assert photo.size == (200, 100) and len(photo.objects["dog"]) == 2
 
 
 def test_boxes_follow_an_image_that_was_resized_but_not_one_that_was_turned():

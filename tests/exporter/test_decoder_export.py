@@ -193,6 +193,13 @@ def test_a_mistake_gets_one_message(decoder_models, command, family, model, opti
     assert (status, out) == (1, "") and message in err and err.count("\n") == 1
 
 
+@pytest.mark.parametrize("content", ["{}", '{"added_tokens": [], "model": 3}', "{"])
+def test_a_damaged_tokenizer_gets_one_message(checkpoint, command, content):
+    (checkpoint / "tokenizer.json").write_text(content)
+    status, _, err = command(cli.main, "llada", "--model", checkpoint, "--out", "engine")
+    assert status == 1 and "Cannot load" in err and err.count("\n") == 1
+
+
 def test_verify_runs_a_photo_and_sees_another_image_tokenizer(exported, command, tmp_path):
     status, out, _ = command(cli.main, "verify", exported("mmada"), "a.png", "--json")
     findings = json.loads(out)["findings"]

@@ -1,6 +1,5 @@
 """The sampler's loop. It only schedules: the choice of tokens is in the sampler's graph."""
 
-import math
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +11,8 @@ from focus_runtime.backends.decoder import DecoderBackend, decoder_inputs, padde
 from focus_runtime.decoding.schedule import Block, plan_blocks
 from focus_runtime.errors import FocusError
 from focus_runtime.manifest import DECODER, SAMPLER
+
+MOST = 100  # temperature or guidance: far past any use, and far short of what fp32 cannot hold
 
 Watcher = Callable[[int, np.ndarray], None]  # a sequence's number, and its ids after a step
 
@@ -33,8 +34,8 @@ class Settings:
         if self.seed is not None:
             check_whole("seed", self.seed, 0)
         for name, value in (("temperature", self.temperature), ("guidance", self.guidance)):
-            if not 0 <= value < math.inf:
-                raise FocusError(f"The {name} must be 0 or more, not {value}.")
+            if not 0 <= value <= MOST:
+                raise FocusError(f"The {name} is 0 to {MOST}, not {value}.")
 
     def noise(self, block: int, step: int, shape: tuple[int, int]) -> np.ndarray:
         """A row's noise does not depend on how many follow it, nor on the rest of the batch."""
