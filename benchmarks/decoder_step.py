@@ -22,7 +22,6 @@ from focus_export.decoders.source import DecoderSource
 from focus_export.decoders.tracing import trace
 from focus_export.families.mmada import Magvit
 from focus_export.repository import Repository
-from focus_export.staging import save_graph
 from focus_passes.editing import named
 from focus_runtime import Decoder, load
 from focus_runtime.backends.decoder import decoder_inputs
@@ -71,19 +70,25 @@ def cost_of_shifts(folder: Path, model: str, shift: np.ndarray, rounds: int, scr
     plain = trace(DecoderSource("mmada", model), 4096)
     for rewrite in (passes.prune_rows, passes.lower_opset, passes.narrow_weights):
         rewrite(plain)
-    save_graph(plain, scratch / DECODER)
+    # Both read one file: where two copies lie in memory moves a step by more than the shifts do.
+    written = ir.load(folder / DECODER).graph.initializers
+    for name, weight in plain.graph.initializers.items():
+        if isinstance(weight.const_value, passes.Streamed):
+            weight.const_value = written[name].const_value
+    ir.save(plain, folder / "plain.onnx")
     rows = np.arange(PROMPT, PROMPT + ANSWER)
     feeds = [decoder_inputs([ids], [ids == MASK], [rows], shift) for ids in sequences(rounds)]
 
     def runner(session: Any) -> Contender:
         return lambda feed: session.run(None, {x.name: feed[x.name] for x in session.get_inputs()})
 
-    places = {"without shifts": scratch, "with shifts": folder}
+    places = {"without shifts": "plain.onnx", "with shifts": DECODER}
     contenders = {
-        name: runner(cpu_session(p / DECODER, in_place_options())) for name, p in places.items()
+        name: runner(cpu_session(folder / p, in_place_options())) for name, p in places.items()
     }
     report_race("decoder graph", race(contenders, feeds))
     del contenders
+    (folder / "plain.onnx").unlink()
 
     options = in_place_options()
     options.enable_profiling, options.profile_file_prefix = True, str(scratch / "profile")
