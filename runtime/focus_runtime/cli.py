@@ -129,9 +129,7 @@ def add_generate_options(command: argparse.ArgumentParser) -> None:
     add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest")
     add("--seed", type=int, metavar="N", help="makes a temperature's draws repeatable")
     add("--guidance", type=float, default=0.0, metavar="G", help="its scale (default: 0, none)")
-    add(
-        "--no-stop", dest="stop", action="store_false", help="fill the blocks after end of text too"
-    )
+    add("--no-stop", dest="stop", action="store_false", help="carry on past end of text")
     commands.add_backend(command)
 
 

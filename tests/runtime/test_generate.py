@@ -151,6 +151,7 @@ def test_an_answer_ends_at_its_first_end_token(engines, exported):
     answer = engine.generate(picture(), "Why?", on_step=lambda _, ids: steps.append(ids), **options)
     assert answer.ended and answer.ids.tolist() == list(whole[: list(whole).index(end[1])])
     assert [int((step != MASK).sum()) for step in steps] == [1, 2]
+    assert np.array_equal(engine.generate(picture(), "Why?", stop=False, **options).ids, whole)
 
 
 def test_a_list_keeps_the_answers_beside_an_unreadable_image(engines, tmp_path):

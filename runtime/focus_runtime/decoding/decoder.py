@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, eq=False)
 class Answer:
     text: str
-    ids: np.ndarray  # the answer's tokens, before the first that ends it
+    ids: np.ndarray  # the answer's tokens; with `stop`, those before the first that ends it
     ended: bool  # false if `length` cut it short
     calibrated: bool
 
@@ -95,7 +95,7 @@ class Decoder:
         answers = [ids == self.manifest.mask_id for ids in sequences]
         watch = on_step and (lambda n, ids: on_step(numbers[n], ids[answers[n]]))
         for n, ids in enumerate(unmask(self.backend, sequences, shift, settings, watch)):
-            results[numbers[n]] = self._answer(ids[answers[n]], calibrated=bool(shift.any()))
+            results[numbers[n]] = self._answer(ids[answers[n]], stop, bool(shift.any()))
         if len(numbers) < len(results):
             raise BatchError(results)
         return results if many else results[0]
@@ -207,7 +207,7 @@ class Decoder:
             raise FocusError("A strength scales a bundle's shifts, and there is no bundle.")
         return uvc.shift(strength) if uvc else np.zeros(self.manifest.shapes.shift, np.float32)
 
-    def _answer(self, ids: np.ndarray, *, calibrated: bool) -> Answer:
+    def _answer(self, ids: np.ndarray, stop: bool, calibrated: bool) -> Answer:
         ends = np.flatnonzero(np.isin(ids, self.manifest.end_ids))
-        ids = ids[: ends[0]] if len(ends) else ids
+        ids = ids[: ends[0]] if stop and len(ends) else ids
         return Answer(self.prompter.decode(ids).strip(), ids, bool(len(ends)), calibrated)
