@@ -1,7 +1,9 @@
 """The last steps of every export: write, build, verify, and only then replace the folder."""
 
+import ctypes
 import gc
 import logging
+import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +31,7 @@ def publish(out: Path, lowering: Lowering, write: Writer, *, verify: bool) -> Ex
     def attempt(precision: Precision) -> Exported:
         with publishing(out) as folder:
             compare = write(precision, folder)
-            gc.collect()  # the source model goes before the engines come
+            _release_memory()  # the source model goes before the engines come
             if lowering.target == "tensorrt":
                 build_engines(folder)
             report = compare() if verify else None
@@ -44,3 +46,9 @@ def publish(out: Path, lowering: Lowering, write: Writer, *, verify: bool) -> Ex
         except MismatchError as error:
             log.warning("%s\nThe default precision fails, so exporting in %s.", error, last)
     return attempt(last)
+
+
+def _release_memory() -> None:
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":  # which would keep much of what was freed
+        ctypes.CDLL(None).malloc_trim(0)
