@@ -212,7 +212,9 @@ def test_verify_runs_a_photo_and_sees_another_image_tokenizer(exported, command,
 
 
 def test_the_bound_follows_the_source_models_sensitivity_and_can_always_fail(exported, tmp_path):
-    sharp = decoders.write_decoder(tmp_path / "sharp", scales={"q_proj.weight": 30})
+    sharp = decoders.write_decoder(
+        tmp_path / "sharp", decoders.TEXT_ONLY | {"n_layers": 10}, scales={"q_proj.weight": 5}
+    )
     gain = expected_step(DecoderSource("llada", str(sharp)), masked(28, 4))["logits_gain"]
     usual = np.load(exported("llada") / "probe.npz")["logits_gain"]
     assert 1 < usual < 5 < 20 < gain
