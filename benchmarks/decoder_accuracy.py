@@ -1,6 +1,6 @@
 """What each precision costs a decoder with trained weights, which have outliers that random lack.
 
-No trained LLaDA is small enough, so this takes SmolVLM-256M's language model, a Llama of 30
+As a small stand-in for a LLaDA, this takes SmolVLM-256M's language model, a Llama of 30
 layers, under LLaDA's names. It was trained with a causal mask, and here runs without one.
 """
 
