@@ -9,8 +9,13 @@ from onnx_ir.passes.common import NameFixPass, ShapeInferencePass
 
 from focus_passes.dead_layers import drop_dead_layers
 
+BOOL = ir.DataType.BOOL
 FLOAT = ir.DataType.FLOAT
 INT32 = ir.DataType.INT32
+INT64 = ir.DataType.INT64
+
+# Finite, so that a fused softmax never meets inf - inf, and within fp16 when added to a logit.
+HIDDEN = -30000.0
 
 
 class PassError(ValueError):
@@ -51,8 +56,12 @@ class Ops:
 
 
 def typed(name: str, dtype: ir.DataType, shape: Sequence[Any]) -> ir.Value:
-    """A graph input."""
     return ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(shape))
+
+
+def add_input(graph: ir.Graph, name: str, dtype: ir.DataType, shape: Sequence[Any]) -> ir.Value:
+    graph.inputs.append(value := typed(name, dtype, shape))
+    return value
 
 
 def add_output(
@@ -88,6 +97,18 @@ def operand(node: ir.Node, index: int) -> ir.Value:
     return value
 
 
+def constant_of(value: ir.Value | None) -> np.ndarray | None:
+    return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def replace_uses(old: ir.Value, build: Callable[[ir.Value], ir.Value]) -> None:
+    """Put what `build` makes of a value between it and its readers."""
+    uses = list(old.uses())
+    new = build(old)
+    for reader, index in uses:
+        reader.replace_input_with(index, new)
+
+
 def upstream(values: Iterable[ir.Value | None]) -> set[ir.Value]:
     """These values, and all that they are computed from."""
     found: set[ir.Value] = set()
@@ -104,6 +125,14 @@ def replace(graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
     new.name, new.type, new.shape = old.name, old.type, old.shape
     old.replace_all_uses_with(new, replace_graph_outputs=True)
     graph.remove(old.producer() or [], safe=True)
+
+
+def name_uniquely(graph: ir.Graph) -> None:
+    """Each graph numbers its own values, but a Loop's body may not reuse an outer name."""
+    for number, node in enumerate(graph.all_nodes()):
+        for index, value in enumerate(node.outputs):
+            if not value.is_graph_output():
+                value.name = f"v{number}_{index}"
 
 
 def finish(model: ir.Model) -> None:
