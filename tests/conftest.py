@@ -1,20 +1,25 @@
 """Tiny checkpoints and their engine folders, made once, and machines with and without a GPU."""
 
+import hashlib
 import importlib
 import importlib.util
+import os
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
+from focus_export import tracing
 from focus_export.decoders.export import export as export_decoder
 from focus_export.export import export
-from focus_runtime import UnavailableError, load
+from focus_export.repository import fingerprint
+from focus_runtime import UnavailableError, build, load
 from focus_runtime.backends.openvino import openvino
 from focus_runtime.build import build_engines
 from focus_runtime.cuda import device
-from tests.support import checkpoints, decoders
+from tests.support import checkpoints, decoders, layouts
 from tests.support.checkpoints import TINY_LAYERS
 from tests.support.fake_stage import DOUBLES
 from tests.support.pictures import picture
@@ -27,6 +32,47 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def each_model_is_traced_once():
+    """Tracing is most of a tiny export's time, and is the same for every target and recipe."""
+    to_onnx, graphs = tracing.to_onnx, {}
+
+    def remembered(module, examples, *arguments):
+        tensors = module.state_dict()
+        # transformers makes up the stub of an encoder's language model anew at each load.
+        known = {n: x for n, x in tensors.items() if not x.is_meta and "language_model" not in n}
+        config = getattr(getattr(module, "model", None), "config", None)
+        shapes = [x.shape for x in (*tensors.values(), *examples.values())]
+        key = repr((module, config, shapes, fingerprint(known), arguments))
+        if key not in graphs:
+            graphs[key] = to_onnx(module, examples, *arguments)
+        return graphs[key].clone()
+
+    with pytest.MonkeyPatch.context() as patch:
+        for user in ("tracing", "decoders.tracing", "decoders.image_tokenizer"):
+            patch.setattr(f"focus_export.{user}.to_onnx", remembered)
+        yield
+
+
+@pytest.fixture(scope="session")
+def once(tmp_path_factory):
+    """`once(key, write)`: a path that `write` fills the first time that any process asks."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def get(key, write):
+        folder = root / f"once-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
+        with FileLock(f"{folder}.lock"):
+            if not (folder / "done").exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                write(folder / "made")
+                (folder / "done").touch()
+        return folder / "made"
+
+    return get
 
 
 @pytest.fixture
@@ -43,12 +89,19 @@ def shared():
 
 
 @pytest.fixture(scope="session")
-def models(tmp_path_factory):
-    root = tmp_path_factory.mktemp("models")
-    return {
-        "llava": checkpoints.add_llava_tokenizer(checkpoints.write_llava(root / "llava")),
-        "smolvlm": checkpoints.write_smolvlm(root / "smolvlm"),
+def models(once):
+    """By family, then any word for the layout."""
+    writers = {
+        "llava": lambda out: checkpoints.add_llava_tokenizer(checkpoints.write_llava(out)),
+        "llava original": lambda out: layouts.write_original(out, "llava"),
+        "shikra": lambda out: layouts.write_original(out, "shikra"),
+        "qwen2.5-vl": layouts.write_qwen,
+        "internvl": layouts.write_internvl,
+        "internvl large": lambda out: layouts.write_internvl(out, like_6b=True),
+        "internvl hf": layouts.write_internvl_hf,
+        "smolvlm": checkpoints.write_smolvlm,
     }
+    return {name: once(name, write) for name, write in writers.items()}
 
 
 @pytest.fixture(params=["llava", "smolvlm"])
@@ -80,27 +133,28 @@ def decoder_models(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def exported(models, decoder_models, tmp_path_factory):
-    """`exported(family, **options)`: a folder made with no GPU. Copy it before changing it."""
-    folders = {}
+def exported(models, decoder_models, once):
+    """`exported(name, **options)`: a folder made with no GPU. Copy it before changing it."""
 
-    def get(family, target="cpu", precision="fp32", **options):
+    def get(name, target="cpu", precision="fp32", **options):
         if target == "tensorrt":
             pytest.importorskip("tensorrt_rtx")
-        key = (family, target, precision, *sorted(options.items()))
-        if key not in folders:
-            out = tmp_path_factory.mktemp("exported") / "engine"
-            if family in decoder_models:
-                write, options = export_decoder, decoder_models[family] | options
-            else:
-                defaults = {"model": str(models[family]), "max_batch": 4, **TINY_LAYERS}
-                # One token of a tiny model's 26 is 4%, too coarse for bf16's 97% agreement.
-                write, options = export, defaults | options | {"verify": precision != "bf16"}
+        key = (name, target, precision, *sorted(options.items()))
+        if name in decoder_models:
+            run, options = export_decoder, decoder_models[name] | options
+        else:
+            defaults = {"model": str(models[name]), "max_batch": 4, **TINY_LAYERS}
+            if (name, target) == ("qwen2.5-vl", "tensorrt"):
+                defaults["max_pixels"] = 700 * 700  # the fake GPU's memory is the host's
+            # One token of a tiny model's 26 is 4%, too coarse for bf16's 97% agreement.
+            run, options = export, defaults | options | {"verify": precision != "bf16"}
+
+        def write(out):
             with pytest.MonkeyPatch.context() as patch:
                 hide_gpu(patch)
-                write(family, out, target=target, precision=precision, **options)
-            folders[key] = out
-        return folders[key]
+                run(name.split()[0], out, target=target, precision=precision, **options)
+
+        return once(key, write)
 
     return get
 
@@ -146,11 +200,21 @@ def real_gpu():
 
 
 @pytest.fixture
-def install_tensorrt(driver, monkeypatch, tmp_path):
+def install_tensorrt(driver, monkeypatch, tmp_path, once):
     """Makes a double the only TensorRT there is. The real RTX library builds for either name."""
     rtx = pytest.importorskip("tensorrt_rtx")
     standard = importlib.import_module("tensorrt") if importlib.util.find_spec("tensorrt") else None
     from tests.support.fake_tensorrt import FakeTensorRt
+
+    build_graph = build.build_graph
+
+    def built_once(library, gpu, path, manifest):
+        graph = [record for name, record in manifest.files.items() if name.startswith(path.name)]
+        key = (str(library), gpu, graph, manifest.shapes, manifest.precision)
+        arguments = library, gpu, path, manifest
+        return once(key, lambda out: out.write_bytes(build_graph(*arguments))).read_bytes()
+
+    monkeypatch.setattr(build, "build_graph", built_once)
 
     def install(name="tensorrt_rtx", version=None):
         signatures = standard if name == "tensorrt" else None
@@ -175,8 +239,8 @@ def fake_onnxruntime(driver, monkeypatch):
 def on_gpu(request, copied, empty_cache):
     """`on_gpu(family, precision)` loads a folder that was exported for a GPU."""
 
-    def open_engine(family, precision="fp32"):
-        folder = copied(family, "tensorrt", precision)
+    def open_engine(family, precision="fp32", **options):
+        folder = copied(family, "tensorrt", precision, **options)
         if request.param.startswith("real"):
             request.getfixturevalue("real_gpu")
         elif request.param == "cuda":

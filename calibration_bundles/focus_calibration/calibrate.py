@@ -2,25 +2,25 @@
 
 import hashlib
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from tokenize import TokenError
 
 import numpy as np
 
 from focus_calibration.auc_map import draw_auc_map
 from focus_calibration.coco import Photo, annotated_photos
 from focus_calibration.degradation import Degradation
+from focus_calibration.outputs import check_bundle_output, file_name
 from focus_calibration.records import Recorder, discard
 from focus_calibration.uvc import fit_scale
 from focus_runtime import FocusError, load
-from focus_runtime.bundle import Bundle, ScaleName, Uvc, check_strength, read_bundle, write_bundle
+from focus_runtime.arrays import read_array
+from focus_runtime.bundle import Bundle, ScaleName, Uvc, check_strength, write_bundle
 from focus_runtime.decoding.unmasking import check_whole
 from focus_runtime.files import replacing
 from focus_runtime.folder import manifest_of, record
 from focus_runtime.images import list_images
-from focus_runtime.manifest import BUNDLE, MANIFEST, DecoderManifest
+from focus_runtime.manifest import DecoderManifest
 
 log = logging.getLogger(__name__)
 
@@ -74,9 +74,9 @@ def calibrate_on_images(
     data: dict[str, str | int] = {
         "images": len(found),
         "left out": len(order) - len(found),
-        "folder": _name(images),
+        "folder": file_name(images),
         "checksum": hashlib.sha256("".join(digests).encode()).hexdigest()[:16],
-        **({"annotations": _name(annotations)} if annotations else {}),
+        **({"annotations": file_name(annotations)} if annotations else {}),
         "degradation": degradation,
         "seed": seed,
     }
@@ -111,7 +111,7 @@ def calibrate_on_records(
             )
     files = {"clean": clean} | {str(name): path for name, path in degraded.items()}
     data: dict[str, str | int] = {
-        name: f"{_name(path)} ({record(path).sha256[:16]})" for name, path in files.items()
+        name: f"{file_name(path)} ({record(path).sha256[:16]})" for name, path in files.items()
     }
     # The files name no images. One image's rows are adjacent, and the folds are the two halves.
     return fit.write(base, arrays, np.arange(len(base)), data)
@@ -131,7 +131,7 @@ class _Fit:
         if not 0 < self._heads <= total:
             raise FocusError(f"--heads is 1 to {total} for this decoder, not {heads}.")
         self._strength, self._out = float(check_strength(strength)), out
-        _check_output(out)
+        check_bundle_output(out)
 
     def write(
         self,
@@ -156,33 +156,9 @@ class _Fit:
         return bundle
 
 
-def _name(path: Path) -> str:
-    """For the bundle, which others may be given: no folders, and valid Unicode."""
-    return os.fsencode(path.absolute().name).decode(errors="replace")
-
-
-def _check_output(out: Path) -> None:
-    """Only a bundle is replaced, and never the one that an engine folder's checksums cover."""
-    if out.is_dir() or (out.is_file() and out.stat().st_size):
-        try:
-            read_bundle(out)
-        except FocusError as error:
-            raise FocusError(
-                f"{out} exists and is not a sound bundle. Give --out a new name."
-            ) from error
-    if out.name == BUNDLE and out.with_name(MANIFEST).exists():
-        raise FocusError(f"{out} is the name of an engine folder's own bundle. Give --out another.")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(out.parent, os.W_OK):
-        raise FocusError(f"{out.parent} is read-only. Give --out another place.")
-
-
 def _read_records(path: Path, manifest: DecoderManifest) -> np.ndarray:
     layers, heads, size = manifest.shapes.shift
-    try:
-        array = np.lib.format.open_memmap(path, "r")  # which never unpickles
-    except (ValueError, SyntaxError, TokenError) as error:
-        raise FocusError(f"{path} is not a whole .npy file of numbers: {error}") from error
+    array = read_array(path)
     if array.dtype.kind != "f" or array.shape[1:] not in (
         (layers, heads * size),
         (layers, heads, size),

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from focus_runtime import FocusError
-from focus_runtime.manifest import Recipe
-from focus_runtime.selection import check_ratio
+from focus_runtime.manifest import Recipe, Strategy
+from focus_runtime.masking import Masking
 
 Layers = tuple[int, int]
 
@@ -16,11 +16,22 @@ class BuiltIn:
 
 
 RECIPES = {
-    # From the Focus Matters paper.
+    # From the Focus Matters paper. Qwen's and InternVL's source layers are from its authors' code.
     "llava": BuiltIn(24, Recipe(source_layers=(6, 10), focus_layers=(11, 17), ratio=0.6)),
+    "shikra": BuiltIn(24, Recipe(source_layers=(6, 10), focus_layers=(11, 17), ratio=0.35)),
+    "qwen2.5-vl": BuiltIn(32, Recipe(source_layers=(11, 16), focus_layers=(17, 26), ratio=0.65)),
+    "internvl": BuiltIn(24, Recipe(source_layers=(6, 8), focus_layers=(9, 15), ratio=0.4)),
     # Provisional: the paper has no SmolVLM, and this has shown no measurable benefit.
     "smolvlm": BuiltIn(12, Recipe(source_layers=(2, 6), focus_layers=(7, 10), ratio=0.35)),
 }
+MILDEST_RATIO = 0.35  # of the paper's, for a family that has none
+VALUE_MEAN_RATIO = 0.25
+
+
+def default_ratio(family: str, strategy: Strategy) -> float:
+    if strategy == "value-mean":
+        return VALUE_MEAN_RATIO
+    return RECIPES[family].recipe.ratio if family in RECIPES else MILDEST_RATIO
 
 
 def choose_recipe(
@@ -31,20 +42,31 @@ def choose_recipe(
     base: Recipe | None = None,
     source_layers: Layers | None = None,
     focus_layers: Layers | None = None,
+    strategy: Strategy | None = None,
     ratio: float | None = None,
 ) -> Recipe:
     """`base`, or the built-in recipe, with changes. Only `live_depth` layers reach the output."""
-    built_in = RECIPES[family]
-    if not base and depth != built_in.depth and not (source_layers and focus_layers):
-        raise FocusError(
+    built_in = RECIPES.get(family)
+    if not base and built_in and built_in.depth == depth:
+        base = built_in.recipe
+    source = source_layers or (base and base.source_layers)
+    focus = focus_layers or (base and base.focus_layers)
+    if not source or not focus:
+        cause = (
             f"The built-in {family} recipe is for an encoder of {built_in.depth} layers, and this "
-            f"one has {depth}. Give both --source-layers and --focus-layers."
+            f"one has {depth}."
+            if built_in
+            else f"There is no built-in recipe for this encoder of {depth} layers."
         )
-    base = base or built_in.recipe
-    source = source_layers or base.source_layers
-    focus = focus_layers or base.focus_layers
-    ratio = base.ratio if ratio is None else ratio
-    check_ratio(ratio)
+        raise FocusError(
+            f"{cause} Run `focus-export analyze {family} --model MODEL --images DIR`, and export "
+            "with its --bundle. Or give both --source-layers and --focus-layers."
+        )
+    strategy = strategy or (base.strategy if base else "dpp")
+    if ratio is None:
+        carries_over = base and base.averages_values == (strategy == "value-mean")
+        ratio = base.ratio if base and carries_over else default_ratio(family, strategy)
+    Masking(strategy, ratio)  # checks both
     for option, (first, last) in (("--source-layers", source), ("--focus-layers", focus)):
         if not 0 <= first <= last < live_depth:
             raise FocusError(
@@ -56,4 +78,4 @@ def choose_recipe(
             f"The focus layers start at {focus[0]}, but the mask is known only after source layer "
             f"{source[1]}. Give --focus-layers that come after --source-layers."
         )
-    return Recipe(source, focus, float(ratio))
+    return Recipe(source, focus, float(ratio), strategy)

@@ -1,60 +1,75 @@
 """An encoder's checkpoint. Only the shards that hold the exported parts are read."""
 
 import copy
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
+import onnx_ir as ir
 import torch
-from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, AutoImageProcessor
 from transformers import logging as transformers_logging
 
-from focus_export.families import get_family
+from focus_export import reference
 from focus_export.families.base import Family
-from focus_export.repository import Repository, fingerprint, located
-from focus_runtime.manifest import EncoderManifest, Source
+from focus_export.families.preparation import Inputs
+from focus_export.repository import Repository, fingerprint, loading
+from focus_export.sources import EncoderSource, Loaded
+from focus_export.tracing import trace
+from focus_runtime import FocusError
+from focus_runtime.manifest import Recipe, Source
+from focus_runtime.masking import Masking
 
-log = logging.getLogger(__name__)
+
+@dataclass
+class TorchEncoder(Loaded):
+    family: Family
+    model: Any  # transformers' base model, around an empty language model
+    source: Source
+
+    def trace(self) -> ir.Model:
+        return trace(self.family, self.model)
+
+    def stock(self, inputs: Inputs) -> torch.Tensor:
+        return reference.encode_stock(self.family, self.model, inputs)
+
+    def masked(self, inputs: Inputs, recipe: Recipe, masking: Masking) -> reference.Masked:
+        return reference.encode_masked(self.family, self.model, inputs, recipe, masking)
 
 
-class Checkpoint(Repository):
-    def __init__(self, family: Family, model: str, revision: str | None = None) -> None:
+class Checkpoint(Repository, EncoderSource):
+    OPTIONS = frozenset({"vision_tower"})
+
+    def __init__(
+        self,
+        family: Family,
+        model: str,
+        revision: str | None = None,
+        vision_tower: str | None = None,
+    ) -> None:
         super().__init__(model, revision)
-        self.family = family
         self.check_family(family.name)
-        self.config = self.pretrained(AutoConfig)
+        self.name, self.family, self.preparation = family.name, family, family
+        self.layout = family.layout(self, vision_tower)
+        if vision_tower and not self.layout.tower:
+            raise FocusError(f"{self.model} holds its own vision tower. Leave out --vision-tower.")
+        self.config = self.layout.config
+        self.geometry = family.geometry(self.config)
+        tower = self.layout.tower
+        self._options = {"vision_tower": tower.model} if vision_tower and tower else {}
 
-    @classmethod
-    def of(cls, manifest: EncoderManifest, model: str | None) -> "Checkpoint":
-        """The checkpoint that a folder was exported from, or `model` if it has moved."""
-        return cls(get_family(manifest.family), *located(manifest.source, model))
+    def own_processor(self) -> Any:
+        return self.layout.image_processor()
 
-    def image_processor(self, max_tiles: int | None) -> Any:
-        """transformers' Pillow processor for this checkpoint."""
-        combined = self.file("processor_config.json")
-        if self.file("preprocessor_config.json") or (
-            combined and "image_processor" in self.json(combined)
-        ):
-            processor = self.pretrained(AutoImageProcessor, backend="pil")
-        else:
-            log.warning("%s has no image processor, so the family's usual one is used.", self.model)
-            processor = self.family.default_processor(self.config)
-        if max_tiles is not None:
-            self.family.limit_tiles(processor, max_tiles)
-        return processor
-
-    def load_encoder(self) -> tuple[Any, Source]:
-        """transformers' base model in fp32, around an empty language model."""
+    def load(self) -> TorchEncoder:
         config = copy.deepcopy(self.config)
         config.text_config.num_hidden_layers, config.text_config.vocab_size = 0, 1
         for token in ("pad", "bos", "eos"):
             setattr(config.text_config, f"{token}_token_id", None)
-        tensors = self.tensors(self._is_exported)
-        source = Source(self.model, self.revision, fingerprint(tensors))
-        model_class: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
-        with self.loading(self.model), _without_load_report():
-            model, report = model_class.from_pretrained(
+        tensors = self.layout.tensors()
+        source = Source(self.model, self.revision, fingerprint(tensors), self._options)
+        with loading(self.model), _without_load_report():
+            model, report = self.layout.model_class().from_pretrained(
                 None,
                 config=config,
                 state_dict=tensors,
@@ -65,14 +80,11 @@ class Checkpoint(Repository):
             )
         misshapen = [name for name, *_ in report["mismatched_keys"]]
         faults = report["missing_keys"], report["unexpected_keys"], misshapen
-        self.check_tensors(*(filter(self._is_exported, names) for names in faults))
-        return model.model.eval().requires_grad_(False), source
+        self.check_tensors(*(filter(self.family.exports, names) for names in faults))
+        return TorchEncoder(self.family, model.model.eval().requires_grad_(False), source)
 
     def fingerprint(self) -> str:
-        return fingerprint(self.tensors(self._is_exported))
-
-    def _is_exported(self, name: str) -> bool:
-        return name.removeprefix("model.").split(".")[0] in self.family.parts
+        return fingerprint(self.layout.tensors())
 
 
 @contextmanager

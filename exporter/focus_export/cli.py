@@ -6,22 +6,24 @@ import re
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from focus_export import calibrate_command
-from focus_export.families import DECODERS, DEFAULT_MODELS
+from focus_export.families import DECODERS, DEFAULT_MODELS, ENCODERS, ONNX
 from focus_runtime import commands
 from focus_runtime.commands import positive
 from focus_runtime.manifest import DecoderManifest, Target, read_manifest
 from focus_runtime.summaries import folder_summary
 
 
+def _options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Every other argument is named as the function's is."""
+    return {name: value for name, value in vars(arguments).items() if name not in ("run", "json")}
+
+
 def export(arguments: argparse.Namespace) -> None:
     module = "decoders.export" if arguments.family in DECODERS else "export"
-    # Every other argument is named as the function's is.
-    options = {
-        name: value for name, value in vars(arguments).items() if name not in ("run", "json")
-    }
+    options = _options(arguments)
     options["target"] = None if arguments.target == "auto" else arguments.target
     exported = import_module(f"focus_export.{module}").export(**options)
     lines = [f"Wrote {arguments.out}", folder_summary(exported.manifest)]
@@ -34,6 +36,8 @@ def verify(arguments: argparse.Namespace) -> int:
     module = "verify"
     if isinstance(read_manifest(arguments.folder), DecoderManifest):
         module, options["image_tokenizer"] = "decoders.verify", arguments.image_tokenizer
+    else:
+        options |= {"vision_tower": arguments.vision_tower, "processor": arguments.processor}
     report = import_module(f"focus_export.{module}").verify(
         arguments.folder, arguments.images, **options
     )
@@ -49,11 +53,19 @@ def describe(arguments: argparse.Namespace) -> None:
         arguments.image,
         arguments.prompt,
         max_new_tokens=arguments.max_new_tokens,
-        ratio=arguments.ratio,
         model=arguments.model,
         backend=arguments.backend,
+        **commands.masking_options(arguments),
     )
     commands.report(arguments, answers, str(answers))
+
+
+def analyze(arguments: argparse.Namespace) -> int:
+    from focus_export.analyze import analyze
+
+    analysis = analyze(**_options(arguments))
+    commands.report(arguments, analysis, str(analysis))
+    return 0 if analysis.phases else 1
 
 
 def layer_range(text: str) -> tuple[int, int]:
@@ -66,18 +78,20 @@ def add_export_options(command: argparse.ArgumentParser, family: str) -> None:
     command.set_defaults(family=family)
     add = command.add_argument
     add("--out", type=Path, required=True, metavar="DIR", help="the engine folder to write")
-    add("--model", metavar="ID|DIR", help=f"default: {DEFAULT_MODELS[family]}")
+    if family == ONNX:
+        add("model", metavar="FILE", help="an fp32 vision transformer")
+    else:
+        add("--model", metavar="ID|DIR", help=f"default: {DEFAULT_MODELS[family]}")
     add(
         "--target",
         choices=("auto", *get_args(Target)),
         default="auto",
         help="default: the fastest that this machine runs",
     )
-    on_gpu = "bf16" if family in DECODERS else "fp16"
     add(
         "--precision",
         choices=("fp32", "fp16", "bf16"),
-        help=f"default: {on_gpu} on a GPU; on a CPU, bf16 where it has that and otherwise fp32",
+        help="default: half precision, or fp32 on a CPU that has no bf16",
     )
     (add_decoder_options if family in DECODERS else add_encoder_options)(command, family)
     add(
@@ -87,15 +101,44 @@ def add_export_options(command: argparse.ArgumentParser, family: str) -> None:
 
 def add_encoder_options(command: argparse.ArgumentParser, family: str) -> None:
     add = command.add_argument
-    commands.add_bundle(command, f"take the recipe from this bundle, not {family}'s built-in one")
-    commands.add_ratio(command)
+    commands.add_bundle(command, "take the recipe from this bundle, such as `analyze` makes")
+    commands.add_selection(command)
     add("--source-layers", type=layer_range, metavar="A-B", help="where importance is measured")
     add("--focus-layers", type=layer_range, metavar="A-B", help="where tokens are hidden")
     add("--images", type=Path, metavar="DIR", help="also verify and measure ranges on 16 of these")
     add(
         "--max-tiles", type=positive, metavar="N", help="per image, overview included; 1: no tiling"
     )
+    add("--max-pixels", type=positive, metavar="N", help="per image, for qwen2.5-vl")
     add("--max-batch", type=positive, metavar="N", help="tiles in one run on a GPU")
+    (add_onnx_options if family == ONNX else add_tower_option)(command)
+
+
+def add_tower_option(command: argparse.ArgumentParser) -> None:
+    about = "for shikra and llava's original layout, if it is not where config.json says"
+    command.add_argument("--vision-tower", metavar="ID|DIR", help=about)
+
+
+def add_onnx_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("for an ONNX file").add_argument
+    add("--processor", metavar="ID|DIR", help="default: the preprocessor_config.json beside it")
+    add("--mean", metavar="R,G,B", help="or resize to the graph's size, and subtract this")
+    add("--std", metavar="R,G,B", help="then divide by this; both are for pixels from 0 to 1")
+    add("--output", metavar="NAME", help="the output to use as embeddings (default: the first)")
+
+
+def add_analyze_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("family", choices=(*ENCODERS, ONNX), metavar="FAMILY", help=", ".join((*ENCODERS, ONNX)))
+    add("--images", type=Path, required=True, metavar="DIR", help="photos like those it will see")
+    add("--model", metavar="ID|DIR|FILE", help="default: the family's")
+    add("--out", type=Path, metavar="BUNDLE", help="default: FAMILY.bundle; plots go beside it")
+    add("--show", type=Path, metavar="IMAGE", help="for the attention maps (default: the first)")
+    add("--max-images", type=positive, metavar="N", help="default: 64, spread over the folder")
+    add("--max-pixels", type=positive, metavar="N", help="for qwen2.5-vl (default: 409600)")
+    commands.add_selection(command)
+    add_tower_option(command)
+    add_onnx_options(command)
 
 
 def add_decoder_options(command: argparse.ArgumentParser, family: str) -> None:
@@ -128,6 +171,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         example = f"focus-export {family} --out engine/"
         add_export_options(commands.add_command(group, family, export, about, example), family)
 
+    about = "apply focus masking to a vision transformer that is already ONNX"
+    example = "focus-export onnx model.onnx --bundle onnx.bundle --out engine/"
+    add_export_options(commands.add_command(group, ONNX, export, about, example), ONNX)
+
+    about = "find an encoder's focus phase, and make a bundle of it"
+    example = "focus-export analyze internvl --model OpenGVLab/InternVL2_5-26B --images photos/"
+    add_analyze_options(commands.add_command(group, "analyze", analyze, about, example))
+
     about = "compare an engine folder with its source model"
     example = "focus-export verify engine/ photo.jpg"
     command = commands.add_command(group, "verify", verify, about, example)
@@ -136,6 +187,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         "images", nargs="*", type=Path, metavar="IMAGE", help="default: a drawn one"
     )
     command.add_argument("--image-tokenizer", metavar="ID|DIR", help="a decoder's, if it has moved")
+    command.add_argument("--processor", metavar="ID|DIR", help="an ONNX file's, if it has moved")
+    add_tower_option(command)
 
     about = "make the bundle of shifts for a decoder"
     example = "focus-export calibrate engine/ --images coco/ --annotations a.json --out uvc.bundle"
@@ -150,5 +203,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     command.add_argument("image", type=Path, metavar="IMAGE")
     command.add_argument("--prompt", default="Describe this image in detail.", metavar="TEXT")
     command.add_argument("--max-new-tokens", type=positive, default=128, metavar="N")
-    commands.add_ratio(command)
+    commands.add_masking(command)
     return commands.run(parser, argv)

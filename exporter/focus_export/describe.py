@@ -7,14 +7,17 @@ from typing import Any
 
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import PROCESSOR_MAPPING, AutoModelForImageTextToText, ProcessorMixin
 
 from focus_export.checkpoint import Checkpoint
+from focus_export.families import ONNX
+from focus_export.opening import source_of
 from focus_export.templates import STAND_IN
 from focus_runtime import FocusError, load
 from focus_runtime.folder import open_folder
 from focus_runtime.images import read_image
 from focus_runtime.manifest import EncoderManifest
+from focus_runtime.masking import masking_for
 
 log = logging.getLogger(__name__)
 
@@ -40,17 +43,22 @@ def describe(
     prompt: str,
     *,
     max_new_tokens: int,
-    ratio: float | None = None,
     model: str | None = None,
     backend: str = "auto",
+    **options: Any,
 ) -> Answers:
-    """Greedy answers, with the method and without."""
+    """Greedy answers, with the method and without. `options` are those of `masking_for`."""
     picture = read_image(image)
-    engine = load(open_folder(folder, EncoderManifest), backend)
-    manifest = engine.manifest
-    ratio = manifest.recipe.ratio if ratio is None else ratio
-    checkpoint = Checkpoint.of(manifest, model)
-    processor = _processor(checkpoint, manifest.most_tiles)
+    opened = open_folder(folder, EncoderManifest)
+    manifest = opened.manifest
+    masking = masking_for(manifest.recipe, **options)
+    checkpoint = None if manifest.family == ONNX else source_of(manifest, model)
+    if not isinstance(checkpoint, Checkpoint) or not checkpoint.layout.has_language_model:
+        raise FocusError(
+            f"transformers cannot load a language model from {manifest.source.model}. To describe, "
+            "export from a checkpoint in transformers' own layout, such as a -hf one."
+        )
+    processor = _processor(checkpoint, manifest)
     checkpoint.check_is(manifest.source, checkpoint.fingerprint())
     ids = prompt_ids(processor, picture, prompt)
     context = checkpoint.config.text_config.max_position_embeddings
@@ -60,7 +68,8 @@ def describe(
             f"but the language model holds {context}. Shorten --prompt or --max-new-tokens."
         )
     log.info("Encoding %s with and without masking", image)
-    results = [engine.encode(picture, ratio=each) for each in (ratio, 0)]
+    engine = load(opened, backend)
+    results = [engine.encode(picture, **options), engine.encode(picture, strategy="none")]
     del engine
 
     log.info("Loading the language model of %s", checkpoint.model)
@@ -77,14 +86,20 @@ def describe(
                     f"{len(result.embeddings)} tokens. Check its processor_config.json."
                 )
             embeddings[places] = torch.from_numpy(result.embeddings).to(embeddings)
+            positions = {}
+            if manifest.shapes.any_size:  # its language model gives each patch a row and a column
+                grid = torch.tensor([[1, *result.grid]], device=input_ids.device)
+                positions = {"image_grid_thw": grid, "mm_token_type_ids": places.int()}
             tokens = language_model.generate(
+                input_ids=input_ids,
                 inputs_embeds=embeddings,
+                **positions,
                 attention_mask=torch.ones_like(input_ids),
                 do_sample=False,
                 max_new_tokens=max_new_tokens,
             )
-        answers.append(processor.decode(tokens[0], skip_special_tokens=True).strip())
-    return Answers(ratio, *answers)
+        answers.append(processor.decode(tokens[0, len(ids) :], skip_special_tokens=True).strip())
+    return Answers(masking.ratio, *answers)
 
 
 def prompt_ids(processor: Any, image: Image.Image, prompt: str) -> list[int]:
@@ -117,14 +132,26 @@ def prompt_ids(processor: Any, image: Image.Image, prompt: str) -> list[int]:
     return ids
 
 
-def _processor(checkpoint: Checkpoint, max_tiles: int) -> Any:
+def _processor(checkpoint: Checkpoint, manifest: EncoderManifest) -> Any:
     if not any(map(checkpoint.file, TOKENIZER_FILES)):
         raise FocusError(f"{checkpoint.model} has no tokenizer. Give --model the whole checkpoint.")
-    processor = checkpoint.pretrained(AutoProcessor)
+    processor = checkpoint.pretrained(_without_video(PROCESSOR_MAPPING[type(checkpoint.config)]))
     if not getattr(processor, "chat_template", None):
         raise FocusError(f"{checkpoint.model} has no chat template. Add its chat_template.json.")
-    processor.image_processor = checkpoint.image_processor(max_tiles)
+    processor.image_processor = checkpoint.image_processor(manifest.most_tiles, manifest.max_pixels)
     return processor
+
+
+def _without_video(kind: Any) -> Any:
+    """transformers' video processors need torchvision, which nothing else here does."""
+    parts = [part for part in kind.get_attributes() if part != "video_processor"]
+
+    def initialise(self: Any, *given: Any, **options: Any) -> None:
+        ProcessorMixin.__init__(self, *given[: len(parts)], **options)
+
+    members = {"get_attributes": classmethod(lambda _: parts)}
+    stills = type("Stills", (ProcessorMixin,), {"__init__": initialise})
+    return type(kind.__name__, (kind, stills), members)
 
 
 def _load_whole(checkpoint: Checkpoint) -> Any:

@@ -1,7 +1,7 @@
 """Find the activations that fp16 cannot hold, by measuring the fp32 stages."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,19 +9,35 @@ import onnx_ir as ir
 
 from focus_export.staging import save_graph
 from focus_passes import tap_ranges
-from focus_runtime.backends.sessions import cpu_session, onnxruntime, session_options
+from focus_runtime.backends.sessions import (
+    cpu_session,
+    onnxruntime,
+    session_options,
+    session_runner,
+)
+from focus_runtime.backends.stages import image_feeds, masking_feeds
+from focus_runtime.manifest import Shapes
+from focus_runtime.masking import UNMASKED
+from focus_runtime.preprocessing import Tiles
 from focus_runtime.selection import all_slots
 
 HEADROOM = 4  # for images that drive an activation harder than the measured ones do
 LIMIT = float(np.finfo(np.float16).max) / HEADROOM
+CARRIED = {"features", "importance"}  # from stage 1 to stage 2
 
 
-def find_overflows(stages: Sequence[ir.Model], tiles: np.ndarray, scratch: Path) -> list[set[str]]:
-    """For each stage, the names of the values that pass the limit on any of `tiles`."""
+def find_overflows(
+    stages: Sequence[ir.Model], shapes: Shapes, images: Iterable[Tiles], scratch: Path
+) -> list[set[str]]:
+    """For each stage, the names of the values that pass the limit on any tile of `images`."""
     options = session_options()
     options.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED  # the graph's own order
     options.add_session_config_entry("session.disable_prepacking", "1")  # it copies the weights
-    feeds = [{"pixels": tile[None]} for tile in tiles]
+    runs = []
+    for tiles in images:
+        every = all_slots(1, tokens := shapes.tokens_for(tiles.grid))
+        unmasked = masking_feeds(UNMASKED, 1, tokens) | {"slots": every, "keys": every}
+        runs += [image_feeds(shapes, tiles[[n]]) | unmasked for n in range(len(tiles.pixels))]
     overflows = []
     for stage in stages:
         tapped = stage.clone()
@@ -29,12 +45,14 @@ def find_overflows(stages: Sequence[ir.Model], tiles: np.ndarray, scratch: Path)
         peaks = np.zeros(len(names), np.float32)
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             save_graph(tapped, Path(folder, "ranges.onnx"))
-            session = cpu_session(Path(folder, "ranges.onnx"), options)
-            for index, feed in enumerate(feeds):
-                features, *_, ranges = session.run(None, feed)
-                peaks = np.maximum(peaks, ranges)
-                feeds[index] = {"features": features, "slots": all_slots(1, features.shape[1])}
-            del session
+            run = session_runner(cpu_session(Path(folder, "ranges.onnx"), options))
+            for tensors in runs:
+                results = run(
+                    {str(port.name): tensors[str(port.name)] for port in stage.graph.inputs}
+                )
+                peaks = np.maximum(peaks, results["ranges"])
+                tensors |= {name: results[name] for name in results.keys() & CARRIED}
+            del run
         overflows.append(past_limit(names, peaks))
     return overflows
 

@@ -6,6 +6,7 @@ import logging
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from focus_export.reports import Verdict
@@ -39,13 +40,12 @@ def publish(out: Path, lowering: Lowering, write: Writer, *, verify: bool) -> Ex
                 report.require_pass()
             return Exported(read_manifest(folder), report)
 
-    *preferred, last = lowering.precisions
-    for candidate in preferred:
+    for candidate, following in pairwise(lowering.precisions):
         try:
             return attempt(candidate)
         except MismatchError as error:
-            log.warning("%s\nThe default precision fails, so exporting in %s.", error, last)
-    return attempt(last)
+            log.warning("%s\nThe default precision fails, so exporting in %s.", error, following)
+    return attempt(lowering.precisions[-1])
 
 
 def _release_memory() -> None:

@@ -1,19 +1,26 @@
 """Focus masking, stated plainly in PyTorch on stock transformers: what engines must equal."""
 
 import copy
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
 
-from focus_export.families.base import Family
+from focus_export.families.base import Family, Geometry
+from focus_export.families.preparation import Inputs
 from focus_export.staging import inclusive
 from focus_runtime.manifest import Recipe
+from focus_runtime.masking import Masking
 
 SPENT = 1e-4
+# Both only bound the memory that a large image takes.
+MAX_KERNEL = 4096
+QUERY_CHUNK = 1024
 
 
 def select(importance: Tensor, features: Tensor, count: int) -> Tensor:
@@ -23,7 +30,7 @@ def select(importance: Tensor, features: Tensor, count: int) -> Tensor:
     whole = importance.square() * unit.any(dim=1)
     gains = whole.clone()
     factor = scaled.new_zeros(min(count, features.shape[1]), len(importance))
-    kernel = scaled @ scaled.T
+    kernel = scaled @ scaled.T if len(scaled) <= MAX_KERNEL else None
     picks: list[int] = []
     for step in range(len(factor)):
         unspent = torch.where(gains > SPENT * whole, gains, 0)
@@ -31,7 +38,8 @@ def select(importance: Tensor, features: Tensor, count: int) -> Tensor:
         if unspent[pick] == 0:
             break
         picks.append(pick)
-        factor[step] = (kernel[pick] - factor[:step, pick] @ factor[:step]) / gains[pick].sqrt()
+        row = scaled @ scaled[pick] if kernel is None else kernel[pick]
+        factor[step] = (row - factor[:step, pick] @ factor[:step]) / gains[pick].sqrt()
         gains -= factor[step].square()
         gains[pick] = 0
     by_importance = importance.argsort(descending=True, stable=True)
@@ -39,71 +47,135 @@ def select(importance: Tensor, features: Tensor, count: int) -> Tensor:
     return torch.cat([chosen, by_importance[~torch.isin(by_importance, chosen)]])[:count]
 
 
-def keep_mask(picks: Tensor, tokens: int, has_cls: bool) -> Tensor:
-    keep = torch.zeros(tokens, dtype=torch.bool)
-    keep[picks] = True
-    keep[0] |= has_cls
+def choose(importance: Tensor, features: Tensor, masking: Masking, has_cls: bool) -> Tensor:
+    """One tile's selection, as a mask."""
+    count = masking.count(len(importance))
+    if masking.strategy == "dpp":
+        picks = select(importance, features, count)
+    else:
+        rank = importance.clone()
+        if has_cls and masking.strategy == "value-mean":
+            rank[0] = torch.inf
+        picks = rank.argsort(descending=True, stable=True)[:count]
+    return torch.isin(torch.arange(len(importance)), picks)
+
+
+def settle(
+    selected: Tensor, importance: Tensor, masking: Masking, geometry: Geometry, columns: int
+) -> Tensor:
+    """The tokens that are kept. `columns` is the image's width in patches, if it has windows."""
+    keep = selected ^ masking.invert
+    keep[0] |= geometry.has_cls
+    if geometry.window and masking.strategy != "value-mean":
+        for band in torch.arange(len(keep)).view(-1, columns).split(geometry.window):
+            for window in (part.flatten() for part in band.split(geometry.window, dim=1)):
+                if not keep[window].any():
+                    keep[window[importance[window].argmax()]] = True
     return keep
 
 
 @dataclass
 class Masked:
-    importance: Tensor  # [tiles, tokens]
-    features: Tensor  # [tiles, tokens, width]
-    keep: Tensor  # [tiles, tokens]
-    embeddings: Tensor  # [tiles, output tokens, output width]
+    """One tile's, with tokens in row order."""
+
+    importance: Tensor  # [tokens]
+    features: Tensor  # [tokens, width]
+    keep: Tensor  # [tokens]
+    embeddings: Tensor  # [output tokens, output width]
 
 
 @torch.inference_mode()
-def encode_stock(family: Family, model: Any, pixel_values: Tensor) -> Tensor:
-    features = torch.cat(list(family.stock_features(model, pixel_values)))
-    return features.reshape(len(pixel_values), -1, features.shape[-1])
+def encode_stock(family: Family, model: Any, inputs: Inputs) -> Tensor:
+    return family.stock_features(model, inputs)[0]
 
 
 @torch.inference_mode()
 def encode_masked(
     family: Family,
     model: Any,
-    pixel_values: Tensor,
+    inputs: Inputs,
     recipe: Recipe,
-    count: int,
+    masking: Masking,
+    selected: Tensor | None = None,
     selection_type: torch.dtype = torch.float64,
 ) -> Masked:
-    layers = family.layers(model)
+    """`selected` is a caller's own mask."""
+    layers, geometry = family.layers(model), family.geometry(model.config)
     source = [layers[number] for number in inclusive(recipe.source_layers)]
+    order = family.token_order(model, inputs)
+    to_model, to_rows = (slice(None),) * 2 if order is None else (order, order.argsort())
+    columns = int(inputs["image_grid_thw"][0, 2]) if geometry.window else 0
     received: list[Tensor] = []
     found: dict[str, Tensor] = {}
 
-    def record(_module: Any, _inputs: Any, outputs: tuple[Tensor, Tensor]) -> None:
-        received.append(outputs[1].sum(dim=2, dtype=torch.float32).mean(dim=1))
+    def record(query: Tensor, key: Tensor, value: Tensor, scale: float, _span: slice) -> Tensor:
+        sums, mixed = [], []
+        for chunk in query.split(QUERY_CHUNK, dim=2):
+            weights = (chunk @ key.mT * scale).softmax(dim=-1)
+            sums.append(weights[0].sum(dim=1, dtype=torch.float32).mean(dim=0))
+            mixed.append(weights @ value)
+        received.append(torch.stack(sums).sum(dim=0))
+        return torch.cat(mixed, dim=2)
 
-    def choose(_module: Any, _inputs: Any, features: Tensor) -> None:
-        importance = torch.stack(received).mean(dim=0)
-        keep = [
-            keep_mask(select(q, f, count), len(q), family.has_cls)
-            for q, f in zip(importance.to(selection_type), features.to(selection_type), strict=True)
-        ]
-        found.update(importance=importance, features=features, keep=torch.stack(keep))
+    def decide(_module: Any, _inputs: Any, hidden: Tensor) -> None:
+        importance = torch.cat(received).view(len(source), -1).mean(dim=0)[to_rows]
+        features = hidden.flatten(0, -2)[to_rows]
+        exact = importance.to(selection_type), features.to(selection_type)
+        chosen = choose(*exact, masking, geometry.has_cls) if selected is None else selected
+        keep = settle(chosen, importance, masking, geometry, columns)
+        found.update(importance=importance, features=features, keep=keep)
 
-    def hide(_module: Any, inputs: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        bias = torch.where(found["keep"], 0, -torch.inf).to(pixel_values.dtype)
-        return inputs, options | {"attention_mask": bias[:, None, None]}
+    def hide(query: Tensor, key: Tensor, value: Tensor, scale: float, span: slice) -> Tensor:
+        offset = -torch.inf if masking.logit_shift is None else float(masking.logit_shift)
+        bias = torch.where(found["keep"][to_model][span], 0, offset).to(query.dtype)
+        return scaled_dot_product_attention(query, key, value, bias[None], scale=scale)
+
+    def average(_module: Any, _inputs: Any, projected: Tensor) -> None:
+        values = projected.flatten(0, -2)[:, -geometry.width :]  # the last third, if it makes all
+        values[~found["keep"][to_model]] = values.mean(dim=0)
 
     with ExitStack() as hooks:
         for layer in source:
-            hooks.callback(_give_probabilities(layer.self_attn))
-            hooks.enter_context(layer.self_attn.register_forward_hook(record))
-        hooks.enter_context(source[-1].register_forward_hook(choose))
-        for number in inclusive(recipe.focus_layers):
-            attention = layers[number].self_attn
-            hooks.enter_context(attention.register_forward_pre_hook(hide, with_kwargs=True))
-        embeddings = encode_stock(family, model, pixel_values)
+            hooks.enter_context(_attending(_attention(layer), record))
+        hooks.enter_context(source[-1].register_forward_hook(decide))
+        for attention in (_attention(layers[number]) for number in inclusive(recipe.focus_layers)):
+            if recipe.averages_values:
+                values = attention.v_proj if hasattr(attention, "v_proj") else attention.qkv
+                hooks.enter_context(values.register_forward_hook(average))
+            else:
+                hooks.enter_context(_attending(attention, hide))
+        embeddings = encode_stock(family, model, inputs)
     return Masked(**found, embeddings=embeddings)
 
 
-def _give_probabilities(attention: Any) -> Callable[[], None]:
-    """Switch one layer to eager attention, which returns them. Returns the way back."""
+def _attention(layer: Any) -> Any:
+    return next(part for part in layer.children() if type(part).__name__.endswith("Attention"))
+
+
+@contextmanager
+def _attending(attention: Any, attend: Callable[..., Tensor]) -> Iterator[None]:
+    """Have one layer call `attend`, once for each window in turn, with that window's span."""
+    end = 0
+
+    def call(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
+        nonlocal end
+        end += query.shape[2]
+        return attend(query, key, value, scaling, slice(end - query.shape[2], end))
+
     shared = attention.config
-    attention.config = copy.copy(shared)
-    attention.config._attn_implementation = "eager"
-    return lambda: setattr(attention, "config", shared)
+    attention.config, attention.attend = copy.copy(shared), call
+    attention.config._attn_implementation = "focus_reference"
+    try:
+        yield
+    finally:
+        attention.config = shared
+        del attention.attend
+
+
+def _dispatch(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, scaling: float, **__: Any
+) -> tuple[Tensor, None]:
+    return module.attend(query, key, value, scaling).transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register("focus_reference", _dispatch)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -54,14 +55,10 @@ class Repository:
         raise FocusError(f"{self.model} has model_type {model_type!r}, not {family}'s. {remedy}")
 
     def check_is(self, source: Source, fingerprint: str) -> None:
-        if fingerprint != source.fingerprint:
-            raise FocusError(
-                f"The weights in {self.model} are not those that this folder was exported from. "
-                f"Give {self._option} the original checkpoint, or export again."
-            )
+        check_same(source, fingerprint, self.model, self._option)
 
     def pretrained(self, loader: Any, **options: Any) -> Any:
-        with self.loading(self.model):
+        with loading(self.model):
             return loader.from_pretrained(
                 self.model, revision=self.revision, trust_remote_code=False, **options
             )
@@ -97,6 +94,12 @@ class Repository:
         except hub_errors.EntryNotFoundError:
             return None
 
+    def has_image_processor(self) -> bool:
+        if self.file("preprocessor_config.json"):
+            return True
+        combined = self.file("processor_config.json")
+        return combined is not None and "image_processor" in self.json(combined)
+
     def required(self, name: str) -> Path:
         if path := self.file(name):
             return path
@@ -117,10 +120,11 @@ class Repository:
 
     def mapped(self, shard: Path) -> dict[str, torch.Tensor]:
         """Only what is used is read, and it leaves memory with the last of these tensors."""
-        with self.loading(shard):
+        with loading(shard):
             if shard.suffix == ".safetensors":
                 return load_file(shard)
-            return dict(torch.load(shard, map_location="cpu", weights_only=True, mmap=True))
+            mappable = zipfile.is_zipfile(shard)  # as torch has saved them since 1.6
+            return dict(torch.load(shard, map_location="cpu", weights_only=True, mmap=mappable))
 
     def tensors(
         self, wanted: Callable[[str], bool], names: Sequence[str] = WEIGHT_FILES
@@ -154,15 +158,24 @@ class Repository:
         self.check_tensors(wanted.keys() - found.keys(), found.keys() - wanted.keys(), misshapen)
 
     def json(self, path: Path) -> dict[str, Any]:
-        with self.loading(path):
+        with loading(path):
             return dict(json.loads(path.read_bytes()))
 
-    @contextmanager
-    def loading(self, what: str | Path) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # the readers raise many kinds, and tokenizers a bare one
-            raise FocusError(f"Cannot load {what}: {error}") from error
+
+@contextmanager
+def loading(what: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the readers raise many kinds, and tokenizers a bare one
+        raise FocusError(f"Cannot load {what}: {error}") from error
+
+
+def check_same(source: Source, fingerprint: str, model: str, option: str = "--model") -> None:
+    if fingerprint != source.fingerprint:
+        raise FocusError(
+            f"The weights in {model} are not those that this folder was exported from. "
+            f"Give {option} the original checkpoint, or export again."
+        )
 
 
 def located(source: Source, moved: str | None) -> tuple[str, str | None]:

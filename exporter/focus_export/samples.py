@@ -34,8 +34,8 @@ def extreme_tiles(side: int) -> np.ndarray:
     return np.asarray(255 * np.concatenate([grey, noise]), np.uint8)
 
 
-def images_in(folder: Path) -> list[Path]:
-    """At most MAX_IMAGES of a folder's images, spread evenly over their names."""
+def images_in(folder: Path, most: int = MAX_IMAGES) -> list[Path]:
+    """At `most` so many of a folder's images, spread evenly over their names."""
     paths = list_images(folder)
-    count = min(len(paths), MAX_IMAGES)
+    count = min(len(paths), most)
     return [paths[index * len(paths) // count] for index in range(count)]

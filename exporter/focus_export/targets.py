@@ -25,7 +25,11 @@ class Lowering:
 
 
 def choose_lowering(
-    target: Target | None, precision: Precision | None, *, decoder: bool = False
+    target: Target | None,
+    precision: Precision | None,
+    *,
+    decoder: bool = False,
+    overflows_fp16: bool = False,
 ) -> Lowering:
     target = target or _fastest_target()
     backend: str = target
@@ -41,14 +45,17 @@ def choose_lowering(
             ) from error
     elif (target, precision) == ("cpu", "bf16"):
         check_bf16()
-    return Lowering(target, (precision,) if precision else _defaults(target, decoder), backend)
+    precisions = (precision,) if precision else _defaults(target, decoder, overflows_fp16)
+    return Lowering(target, precisions, backend)
 
 
-def _defaults(target: Target, decoder: bool) -> tuple[Precision, ...]:
+def _defaults(target: Target, decoder: bool, overflows_fp16: bool) -> tuple[Precision, ...]:
     if target == "cpu":
         return ("auto",) if decoder else ("auto", "fp32")
-    # bf16 is the type that decoders are trained in, and no prompt can overflow it.
-    return ("bf16", "fp16") if decoder and _gpu_has_bf16() else ("fp16", "fp32")
+    if not ((decoder or overflows_fp16) and _gpu_has_bf16()):
+        return "fp16", "fp32"
+    # bf16 is the type that these are trained in, and no input can overflow it.
+    return ("bf16", "fp16") if decoder else ("bf16", "fp16", "fp32")
 
 
 def _gpu_has_bf16() -> bool:

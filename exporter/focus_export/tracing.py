@@ -14,30 +14,26 @@ OPSET = 23  # the first with an Attention operator, which the passes work on
 
 
 class Encoder(torch.nn.Module):
-    """Normalising in the graph makes the upload a quarter of the size, and the hosts thinner."""
-
-    def __init__(self, family: Family, model: Any, processor: Any) -> None:
+    def __init__(self, family: Family, model: Any) -> None:
         super().__init__()
         self.family, self.model = family, model
-        rescale = processor.rescale_factor if processor.do_rescale else 1.0
-        mean, std = (
-            (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
-        )
-        self.mean = torch.nn.Buffer(torch.tensor(mean).float().reshape(-1, 1, 1) / rescale)
-        self.scale = torch.nn.Buffer(rescale / torch.tensor(std).float().reshape(-1, 1, 1))
 
-    def forward(self, pixels: torch.Tensor) -> torch.Tensor:  # [tiles, side, side, 3]
-        pixel_values = (pixels.float().permute(0, 3, 1, 2) - self.mean) * self.scale
-        return self.family.embed(self.model, pixel_values)
+    def forward(self, pixel_values: torch.Tensor, grid: torch.Tensor | None = None) -> torch.Tensor:
+        return self.family.embed(self.model, pixel_values, *([] if grid is None else [grid]))
 
 
-def trace(family: Family, model: Any, processor: Any) -> ir.Model:
+def trace(family: Family, model: Any) -> ir.Model:
     """The graph shares its weights with `model`."""
-    side = model.config.vision_config.image_size
-    example = torch.zeros(2, side, side, 3, dtype=torch.uint8)  # one tile would freeze the batch
-    axes = {0: torch.export.Dim("tiles")}
-    graph = to_onnx(Encoder(family, model, processor), {"pixels": example}, ["embeddings"], axes)
-    simplify(graph)
+    geometry = family.geometry(model.config)
+    side, patch = geometry.tile_size, geometry.patch_size
+    examples = {"pixel_values": torch.zeros(2, 3, side, side)}  # one tile would freeze the batch
+    axes: list[dict[int, Any]] = [{0: torch.export.Dim("tiles")}]
+    if geometry.window:
+        grid = torch.tensor([3, 5], dtype=torch.int32) * (side // patch)
+        examples = {"pixel_values": torch.zeros(1, int(grid.prod()), 3, patch, patch), "grid": grid}
+        axes = [{1: "tokens"}, {}]
+    graph = to_onnx(Encoder(family, model), examples, ["embeddings"], axes)
+    simplify(graph, fold_all=True)
     return graph
 
 
@@ -45,10 +41,10 @@ def to_onnx(
     module: torch.nn.Module,
     examples: dict[str, torch.Tensor],
     outputs: list[str],
-    axes: dict[int, Any],
+    axes: dict[int, Any] | list[dict[int, Any]],
     opset: int = OPSET,
 ) -> ir.Model:
-    """`axes` are the dynamic ones, of every input."""
+    """`axes` are the dynamic ones, of every input alike or of each."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         warnings.filterwarnings("ignore", "# The axis name")  # on a name that two inputs share
@@ -57,7 +53,7 @@ def to_onnx(
             tuple(examples.values()),
             input_names=list(examples),
             output_names=outputs,
-            dynamic_shapes=(axes,) * len(examples),
+            dynamic_shapes=tuple(axes) if isinstance(axes, list) else (axes,) * len(examples),
             opset_version=opset,
             optimize=False,  # the optimiser would copy every weight
             verbose=False,

@@ -8,19 +8,22 @@ from pathlib import Path
 
 import numpy as np
 
-from focus_export.checkpoint import Checkpoint
 from focus_export.expectations import Expectations, built_in_sample, read_samples
+from focus_export.opening import source_of
 from focus_export.reports import Verdict
+from focus_export.repository import check_same
 from focus_runtime import Encoder, MismatchError, load
 from focus_runtime.comparison import Distance, agreement, bounds, distance
 from focus_runtime.folder import open_folder
 from focus_runtime.manifest import EncoderManifest
-from focus_runtime.selection import keep_from_slots, kept_count
+from focus_runtime.masking import UNMASKED, Masking
 
 log = logging.getLogger(__name__)
 
 # A tile's selection is judged if rounding alone takes at most this share of the room in the bound.
 TIE_SHARE = 1 / 3
+
+Masks = tuple[np.ndarray, ...]  # a tile's: the engine's, the source's, and the source's shaken
 
 
 @dataclass(frozen=True)
@@ -48,48 +51,47 @@ class Report(Verdict):
 
 
 def compare(engine: Encoder, expectations: Expectations) -> Report:
-    shapes = engine.manifest.shapes
-    backend = engine.backend
-    count = kept_count(engine.manifest.recipe.ratio, shapes.tokens)
+    backend, masking = engine.backend, Masking.checked_by(engine.manifest.recipe)
     limits, kind = bounds(backend.precision), "full" if backend.precision == "fp32" else "half"
-    pixel_error, masks = 0, []  # per tile: the engine's, the source's, and the source's shaken
+    pixel_error, masks = 0, list[Masks]()
     distances: dict[str, list[Distance]] = {"importance": [], "one mask": [], "ratio 0": []}
     for number, expected in enumerate(expectations, 1):
         log.info("Running the engine on image %d of %d", number, len(expectations))
-        pixels = engine.prepare(expected.image).pixels
-        if pixels.shape != expected.levels.shape:
+        tiles, levels = engine.prepare(expected.image), expected.levels.pixels
+        if tiles.pixels.shape != levels.shape:
             raise MismatchError(
-                f"The engine cuts an image into {list(pixels.shape)}, and the checkpoint's image "
-                f"processor into {list(expected.levels.shape)}."
+                f"The engine cuts an image into {list(tiles.pixels.shape)}, and the checkpoint's "
+                f"image processor into {list(levels.shape)}."
             )
-        pixel_error = max(pixel_error, int(np.abs(pixels.astype(np.int16) - expected.levels).max()))
-        pixels = pixels[expected.chosen]
-        own = backend.run(pixels, count)
-        selected = keep_from_slots(own.slots, shapes.tokens)
-        masks.append([selected, expected.keep, expected.shaken[kind]])
-        same_mask = np.array_equal(selected, expected.keep)
-        masked = own if same_mask else backend.run(pixels, expected.slots(count, shapes.has_cls))
-        unmasked = backend.run(pixels, shapes.tokens)
+        pixel_error = max(pixel_error, int(np.abs(tiles.pixels.astype(np.int16) - levels).max()))
+        tiles = tiles[expected.chosen]
+        own = backend.run(tiles, masking)
+        masks += zip(own.keep, expected.keep, expected.shaken[kind], strict=True)
+        same_mask = np.array_equal(own.keep, expected.keep)
+        masked = own if same_mask else backend.run(tiles, masking, expected.keep)
+        unmasked = backend.run(tiles, UNMASKED)
         distances["importance"].append(distance(own.importance, expected.importance))
         distances["one mask"].append(distance(masked.embeddings, expected.masked))
         distances["ratio 0"].append(distance(unmasked.embeddings, expected.stock))
 
-    keep, wanted, shaken = np.concatenate(masks, axis=1)
-    moved = 1 - np.array([agreement(a, b) for a, b in zip(shaken, wanted, strict=True)])
-    firm = moved <= TIE_SHARE * (1 - limits.agreement)
+    def agreeing(tiles: Sequence[Masks]) -> float:
+        return agreement(*(np.concatenate([tile[n] for tile in tiles]) for n in (0, 1)))
+
+    room = TIE_SHARE * (1 - limits.agreement)
+    firm = [tile for tile in masks if 1 - agreement(tile[2], tile[1]) <= room]
     worst = {name: Distance.worst(found) for name, found in distances.items()}
     checks = {
         "pixels": pixel_error <= 1,
-        "selection": not firm.any() or agreement(keep[firm], wanted[firm]) >= limits.agreement,
+        "selection": not firm or agreeing(firm) >= limits.agreement,
         **{name: limits.admit(found) for name, found in worst.items()},
     }
     return Report(
         backend.description,
         len(expectations),
-        len(keep),
+        len(masks),
         pixel_error,
-        agreement(keep, wanted),
-        int((~firm).sum()),
+        agreeing(masks),
+        len(masks) - len(firm),
         worst["importance"],
         worst["one mask"],
         worst["ratio 0"],
@@ -99,16 +101,21 @@ def compare(engine: Encoder, expectations: Expectations) -> Report:
 
 
 def verify(
-    folder: Path, images: Sequence[Path] = (), *, model: str | None = None, backend: str = "auto"
+    folder: Path,
+    images: Sequence[Path] = (),
+    *,
+    model: str | None = None,
+    backend: str = "auto",
+    **moved: str | None,
 ) -> Report:
     """Check every tile of `images`, or a drawn image if there are none."""
     manifest = open_folder(folder, EncoderManifest).manifest
     samples = read_samples(images, every_tile=True) or [built_in_sample()]
-    checkpoint = Checkpoint.of(manifest, model)
-    encoder, source = checkpoint.load_encoder()
-    checkpoint.check_is(manifest.source, source.fingerprint)
-    processor = checkpoint.image_processor(manifest.most_tiles)
-    expectations = Expectations(checkpoint.family, encoder, processor, manifest.recipe, samples)
-    del encoder
+    source = source_of(manifest, model, **moved)
+    loaded = source.load()
+    check_same(manifest.source, loaded.source.fingerprint, source.model)
+    processor = source.image_processor(manifest.most_tiles, manifest.max_pixels)
+    expectations = Expectations(source, loaded, processor, manifest.recipe, samples)
+    del source, loaded
     gc.collect()
     return compare(load(folder, backend), expectations)

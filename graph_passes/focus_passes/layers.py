@@ -2,29 +2,32 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from focus_passes.editing import PassError, operand, producer
+from focus_passes.editing import PassError, dims, operand
+
+if TYPE_CHECKING:
+    from focus_passes.windows import Windows
 
 QUERY, KEY, VALUE, MASK = range(4)
 
 
-@dataclass(frozen=True)
-class Projection:
-    """`MatMul -> [Add] -> Reshape -> Transpose`: from tokens to `[tiles, heads, tokens, size]`."""
-
-    matmul: ir.Node
-    reshape: ir.Node
-    transpose: ir.Node
-
-
-@dataclass(frozen=True)
+@dataclass
 class Layer:
     attention: ir.Node
-    keys: Projection
-    values: Projection
+    values: ir.Value  # [tiles, heads, tokens, size], before any windows
     output: ir.Value  # the hidden states that leave the layer
+    windows: "Windows | None" = None  # set by `attend_in_windows`
+
+    @property
+    def mask(self) -> ir.Value | None:
+        return self.attention.inputs[MASK] if len(self.attention.inputs) > MASK else None
+
+    def set_mask(self, bias: ir.Value) -> None:
+        self.attention.resize_inputs(MASK + 1)
+        self.attention.replace_input_with(MASK, bias)
 
 
 def find_attentions(model: ir.Model) -> list[ir.Node]:
@@ -44,11 +47,16 @@ def output_projection(attention: ir.Node) -> ir.Node:
     return node
 
 
-def find_layers(model: ir.Model, numbers: Iterable[int]) -> list[Layer]:
-    """The pre-norm layers with these numbers, counted from 0 in order of execution."""
-    attentions = find_attentions(model)
+def find_layers(model: ir.Model, numbers: Iterable[int] | None = None) -> list[Layer]:
+    """The pre-norm layers, or those with these numbers, counted from 0 in order of execution."""
+    attentions = [
+        node
+        for node in find_attentions(model)
+        # A pooling head has queries of its own, and is no layer.
+        if dims(operand(node, QUERY))[2] == dims(operand(node, KEY))[2]
+    ]
     layers = []
-    for number in numbers:
+    for number in range(len(attentions)) if numbers is None else numbers:
         if not 0 <= number < len(attentions):
             raise PassError(
                 "find_layers", f"no layer {number}: the graph has {len(attentions)} Attention nodes"
@@ -58,22 +66,24 @@ def find_layers(model: ir.Model, numbers: Iterable[int]) -> list[Layer]:
 
 
 def _layer(attention: ir.Node, number: int) -> Layer:
-    def expect(node: ir.Node | None, what: str) -> ir.Node:
-        if node is None:
-            raise PassError("find_layers", f"layer {number} has no {what}")
-        return node
+    def refuse(what: str) -> PassError:
+        return PassError("find_layers", f"layer {number} has no {what}")
 
-    def projection(index: int) -> Projection:
-        what = "MatMul, Reshape, Transpose before its attention"
-        transpose = expect(producer(attention.inputs[index], "Transpose"), what)
-        reshape = expect(producer(transpose.inputs[0], "Reshape"), what)
-        bias = producer(reshape.inputs[0], "Add")
-        matmul = expect(producer((bias or reshape).inputs[0], "MatMul"), what)
-        return Projection(matmul, reshape, transpose)
+    node = attention
+    while not _is_residual(node):
+        readers = [reader for reader in node.outputs[0].consumers() if reader.op_type != "Shape"]
+        if len(readers) != 1 or readers[0].op_type == "Attention":
+            raise refuse("residual Add around its attention")
+        node = readers[0]
+    around_mlp = next(filter(_is_residual, node.outputs[0].consumers()), None)
+    if around_mlp is None:
+        raise refuse("residual Add around its MLP, as a pre-norm transformer has")
+    output = around_mlp.outputs[0]
+    if len(dims(output)) != 3 or dims(output)[1] != dims(operand(attention, QUERY))[2]:
+        raise refuse(f"attention over all of its [tiles, tokens, width] states, {dims(output)}")
+    return Layer(attention, operand(attention, VALUE), output)
 
-    norm = producer(projection(QUERY).matmul.inputs[0], "LayerNormalization")
-    hidden = operand(expect(norm, "LayerNormalization before its queries"), 0)
-    for block in ("attention", "MLP"):
-        add = next((node for node in hidden.consumers() if node.op_type == "Add"), None)
-        hidden = expect(add, f"residual Add around its {block}").outputs[0]
-    return Layer(attention, projection(KEY), projection(VALUE), hidden)
+
+def _is_residual(node: ir.Node) -> bool:
+    """An Add of two activations, and not of a bias."""
+    return node.op_type == "Add" and all(operand(node, n).const_value is None for n in (0, 1))

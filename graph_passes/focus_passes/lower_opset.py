@@ -59,3 +59,9 @@ def probabilities(op: Ops, attention: ir.Node, queries: ir.Value) -> ir.Value:
     keys = op.Transpose(attention.inputs[KEY], perm=[0, 1, 3, 2])
     logits = op.MatMul(op.Mul(queries, scale), keys)
     return op.Softmax(logits if mask is None else op.Add(logits, mask), axis=-1)
+
+
+def adds_a_mask(node: ir.Node) -> bool:
+    """Whether this is the Add of `probabilities`: logits first, then the mask."""
+    readers = node.outputs[0].consumers()
+    return node.op_type == "Add" and any(reader.op_type == "Softmax" for reader in readers)

@@ -1,29 +1,29 @@
-"""Focus masking: no query in the focus layers attends to a token that is not kept.
+"""Focus masking: in the focus layers, tokens that are not kept get an offset to their logits.
 
-Attention(q, k, v)  ->  Attention(q, k, v, Where(keep, 0, HIDDEN))
+Attention(q, k, v)  ->  Attention(q, k, v, Where(keep, 0, offset))
 """
 
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from focus_passes.editing import Ops, PassError, dims, finish, operand, typed
-from focus_passes.layers import KEY, MASK, Layer
-
-# Finite, so that a fused softmax never meets inf - inf, and within fp16 when added to a logit.
-HIDDEN = -30000.0
+from focus_passes.editing import FLOAT, HIDDEN, Ops, PassError, add_input, finish, named, upstream
+from focus_passes.layers import Layer
 
 
 def add_mask_input(model: ir.Model, layers: Sequence[Layer]) -> None:
-    """Adds the input `keep`, bool `[tiles, tokens]`. Requires layers that have no mask yet."""
-    tiles, _, tokens, _ = dims(operand(layers[0].attention, KEY))
-    keep = typed("keep", ir.DataType.BOOL, [tiles, tokens])
-    model.graph.inputs.append(keep)
-    op = Ops(model.graph)
-    bias = op.Unsqueeze(op.Where(keep, 0.0, HIDDEN), [1, 2])
+    """Adds the input `offset` `[1]`: HIDDEN, or a finite logit shift. Requires `keep`."""
+    graph, op = model.graph, Ops(model.graph)
+    keep = named("add_mask_input", graph.outputs, "keep")
+    if not upstream([keep]).isdisjoint(layer.attention.outputs[0] for layer in layers):
+        raise PassError("add_mask_input", "the focus layers must come after the source layers")
+    row = op.Where(keep, 0.0, add_input(graph, "offset", FLOAT, [1]))
+    biases = {
+        windows: op.Unsqueeze(windows.split_row(row, HIDDEN) if windows else row, [1, 2])
+        for windows in dict.fromkeys(layer.windows for layer in layers)
+    }
     for layer in layers:
-        if any(layer.attention.inputs[MASK:]):
+        if layer.mask is not None and not layer.windows:
             raise PassError("add_mask_input", f"{layer.attention.name!r} already has a mask")
-        layer.attention.resize_inputs(MASK + 1)
-        layer.attention.replace_input_with(MASK, bias)
+        layer.set_mask(biases[layer.windows])
     finish(model)

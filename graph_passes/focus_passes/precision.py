@@ -9,11 +9,12 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from focus_passes.editing import FLOAT, Ops, finish
+from focus_passes.editing import FLOAT, Ops, finish, operand
+from focus_passes.lower_opset import adds_a_mask
 from focus_passes.streaming import cast_lazily, largest
 
 PRODUCTS = {"MatMul", "Gemm", "Conv"}
-NORMS = {"LayerNormalization", "Pow"}  # an RMS norm starts by squaring
+NORMS = {"LayerNormalization", "Pow", "ReduceMean"}  # spelt out, a norm starts with one of these
 FP16_MAX = float(np.finfo(np.float16).max)
 
 
@@ -69,6 +70,8 @@ def _needs_fp32(
         return True
     if node.op_type in PRODUCTS:
         return node.op_type == "Conv" and half == ir.DataType.BFLOAT16  # opset 20 has no such Conv
+    if adds_a_mask(node):  # as the logits are, or attention would not fuse
+        return operand(node, 0).dtype == FLOAT
     if node.op_type == "Gather" and weights:
         return False  # a table of embeddings is as large as a product's weights
     feeds_norm = any(reader.op_type in NORMS for reader in node.outputs[0].consumers())

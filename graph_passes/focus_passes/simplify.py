@@ -13,15 +13,20 @@ from focus_passes.editing import Ops, dims, finish, operand
 from focus_passes.streaming import Streamed
 
 
-def simplify(model: ir.Model) -> None:
+def simplify(model: ir.Model, *, fold_all: bool = False) -> None:
     """Ensures that weights feed their MatMul directly, and that reshapes have constant targets.
 
     A reshape that reads its sizes from the graph's input would tie stage 2 to stage 1, and pruned
     rows to the length. Streamed weights keep their Transpose, so that they are copied as they lie.
+    `fold_all` also computes large constants, such as a table of positions.
     """
     # A trace's metadata holds stack traces, with the paths of the machine that made it.
     ClearMetadataAndDocStringPass()(model)
-    fold_constants(model, should_fold=lambda node: False if _copies_a_weight(node) else None)
+    fold_constants(
+        model,
+        onnx_shape_inference=fold_all,
+        should_fold=lambda node: False if _copies_a_weight(node, fold_all) else fold_all or None,
+    )
     LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     IdentityEliminationPass()(model)
     finish(model)
@@ -35,8 +40,10 @@ def simplify(model: ir.Model) -> None:
     finish(model)
 
 
-def _copies_a_weight(node: ir.Node) -> bool:
-    return node.op_type == "Transpose" or any(
+def _copies_a_weight(node: ir.Node, fold_all: bool) -> bool:
+    if node.op_type == "Transpose":
+        return not fold_all or any(r.op_type == "MatMul" for r in node.outputs[0].consumers())
+    return any(
         isinstance(value.const_value, Streamed) for value in node.inputs if value is not None
     )
 

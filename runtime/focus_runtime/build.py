@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from focus_runtime.backends.base import precision_as_written
-from focus_runtime.backends.gpu import profile as encoder_profile
+from focus_runtime.backends.stages import profile as encoder_profile
 from focus_runtime.backends.tensorrt import load_build
 from focus_runtime.cuda.device import Device, Gpu, find_gpu
 from focus_runtime.decoding.tensors import profile as decoder_profile
@@ -106,7 +106,7 @@ def build_graph(library: Library, gpu: Gpu | None, path: Path, manifest: Manifes
     if plan is None:
         raise FocusError(
             f"{library} failed to build {path}; its own message is above. If memory ran out, "
-            "export with a smaller --max-batch."
+            "export with a smaller --max-batch or --max-pixels."
         )
     return plan
 

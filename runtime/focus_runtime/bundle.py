@@ -15,7 +15,7 @@ from focus_runtime.files import replacing
 from focus_runtime.manifest import DecoderManifest, Manifest, Recipe, Source
 from focus_runtime.versioned import read_versioned
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = 1 << 27  # a bundle of every head of a 70B model takes a quarter of this
 
 Index = Annotated[int, Meta(ge=0)]
@@ -87,13 +87,14 @@ class Bundle(Struct, frozen=True, kw_only=True):
     source: Source
     data: dict[str, str | int]  # what it was measured on
     recipe: Recipe | None = None  # for an encoder
+    concentration: tuple[float, ...] = ()  # by layer, if the recipe was found from it
     uvc: Uvc | None = None  # for a decoder
 
     def check_source(self, source: Source) -> None:
         if self.source.fingerprint != source.fingerprint:
             raise FocusError(
                 f"The bundle was made for other weights: those of {self.family} "
-                f"{self.source.model}, not {source.model}. Calibrate this checkpoint itself."
+                f"{self.source.model}, not {source.model}. Make one for this checkpoint itself."
             )
 
     def check_fits(self, manifest: Manifest) -> None:
@@ -107,6 +108,11 @@ class Bundle(Struct, frozen=True, kw_only=True):
             raise FocusError(
                 "The bundle's source or focus layers are not this folder's, and layers are fixed "
                 "at export. Export again with --bundle."
+            )
+        if ours.averages_values != theirs.averages_values:
+            raise FocusError(
+                f"The bundle's strategy is {theirs.strategy} and this folder's is {ours.strategy}, "
+                "and value-mean is fixed at export. Export again with --bundle."
             )
 
     def require_recipe(self) -> Recipe:
@@ -142,7 +148,7 @@ def write_bundle(path: str | os.PathLike[str], bundle: Bundle) -> None:
 
 def read_bundle(path: str | os.PathLike[str]) -> Bundle:
     path = Path(path)
-    fault, remedy = "is damaged or not a bundle", "Copy it again, or run `focus-export calibrate`."
+    fault, remedy = "is damaged or not a bundle", "Copy it again, or make it anew."
     if not path.is_file():
         raise FocusError(f"There is no bundle file at {path}.")
     if path.stat().st_size > MAX_BYTES:

@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from focus_runtime import commands
+from focus_runtime.arrays import read_array
 from focus_runtime.build import build_engines
-from focus_runtime.bundle import read_bundle
+from focus_runtime.bundle import fitting_bundle, read_bundle
 from focus_runtime.decoding.display import filling_in, printable
 from focus_runtime.decoding.unmasking import Settings
 from focus_runtime.encoder import Result
@@ -21,8 +22,8 @@ from focus_runtime.files import replacing
 from focus_runtime.folder import open_folder
 from focus_runtime.images import read_image
 from focus_runtime.manifest import DecoderManifest, EncoderManifest
+from focus_runtime.masking import masking_for
 from focus_runtime.picture import mask_picture
-from focus_runtime.selection import check_ratio
 from focus_runtime.summaries import bundle_summary, folder_summary
 
 log = logging.getLogger(__name__)
@@ -36,16 +37,19 @@ def encode(arguments: argparse.Namespace) -> int:
     picture: Path | None = arguments.picture
     pictures = [picture.with_stem(picture.stem + label) for label in labels] if picture else []
     _check_outputs(arguments.out, pictures, images)
-    if arguments.ratio is not None:
-        check_ratio(arguments.ratio)
+    options = commands.masking_options(arguments)
+    keep = read_array(arguments.keep) if arguments.keep else None
     folder = open_folder(arguments.folder, EncoderManifest)
-    engine = load(folder, arguments.backend, arguments.bundle)
+    bundle = fitting_bundle(arguments.bundle, folder.manifest) if arguments.bundle else None
+    recipe = bundle.require_recipe() if bundle else folder.manifest.recipe
+    masking_for(recipe, own_mask=keep is not None, **options)  # refused before the weights load
+    engine = load(folder, arguments.backend, bundle)
 
     rows: list[dict[str, object]] = []
     lines = []
     with ExitStack() as stack:
         archive = None  # opened at the first result, so that a failure keeps an earlier file
-        for index, result in enumerate(engine.encode_each(images, ratio=arguments.ratio)):
+        for index, result in enumerate(engine.encode_each(images, keep=keep, **options)):
             name = images[index]
             if isinstance(result, ImageError):
                 log.error("focus-run: %s", result)
@@ -154,8 +158,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     command.add_argument("images", nargs="+", metavar="IMAGE")
     command.add_argument("--out", type=Path, required=True, metavar="FILE.npz")
     command.add_argument("--picture", type=Path, metavar="FILE.png", help="also draw the mask")
-    commands.add_ratio(command)
-    commands.add_bundle(command, "take the ratio from this bundle")
+    commands.add_masking(command)
+    command.add_argument("--keep", type=Path, metavar="FILE.npy", help="your own bool mask")
+    commands.add_bundle(command, "take the strategy and ratio from this bundle")
     commands.add_backend(command)
     example = 'engine/ photo.jpg --prompt "Is there a dog?" --bundle uvc.bundle'
     add_generate_options(add(generate, "answer a question with a diffusion decoder", example))

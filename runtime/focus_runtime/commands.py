@@ -12,6 +12,7 @@ import msgspec
 
 from focus_runtime.backends import BACKENDS
 from focus_runtime.errors import FocusError
+from focus_runtime.masking import STRATEGIES
 
 Command = Callable[[argparse.Namespace], int | None]
 INTERRUPTED = 130
@@ -39,10 +40,23 @@ def add_backend(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_ratio(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--ratio", type=float, help="the share of tokens to hide, 0 to 1 (default: the recipe's)"
-    )
+def add_selection(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--strategy", choices=STRATEGIES, help="how tokens are chosen (default: the recipe's)")
+    add("--ratio", type=float, help="the share of tokens to hide, 0 to 1 (default: the recipe's)")
+
+
+def add_masking(parser: argparse.ArgumentParser) -> None:
+    """The options of one call, which `masking_options` reads."""
+    add_selection(parser)
+    add = parser.add_argument
+    add("--invert", action="store_true", help="hide the selected tokens, and keep the others")
+    add("--logit-shift", type=float, metavar="X", help="add this to hidden tokens' logits instead")
+
+
+def masking_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = ("strategy", "ratio", "invert", "logit_shift")
+    return {name: getattr(arguments, name) for name in names}
 
 
 def add_bundle(parser: argparse.ArgumentParser, about: str) -> None:

@@ -2,24 +2,27 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, overload
 
 import numpy as np
 
 from focus_runtime.backends.encoder import EncoderBackend
 from focus_runtime.bundle import Bundle
-from focus_runtime.errors import BatchError, ImageError
+from focus_runtime.errors import BatchError, FocusError, ImageError
 from focus_runtime.images import ImageLike, name_of, read_image
-from focus_runtime.manifest import EncoderManifest
+from focus_runtime.manifest import EncoderManifest, Strategy
+from focus_runtime.masking import Masking, checked_keep, masking_for
 from focus_runtime.preprocessing import Tiles, prepare
-from focus_runtime.selection import keep_from_slots, kept_count
+
+Images = list[ImageLike] | tuple[ImageLike, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Result:
     embeddings: Any  # float32 [image tokens, language model width]: NumPy, or DLPack if on_device
     keep: np.ndarray  # bool [tiles, tokens per tile], in row order, CLS first
-    grid: tuple[int, int]  # rows and columns of tiles; an overview follows if there are several
+    grid: tuple[int, int]  # rows and columns of tiles, or of Qwen's patches
 
 
 class Encoder:
@@ -30,77 +33,111 @@ class Encoder:
     ) -> None:
         self.manifest = manifest
         self.backend = backend
-        self.ratio = (bundle.require_recipe() if bundle else manifest.recipe).ratio
+        self.recipe = bundle.require_recipe() if bundle else manifest.recipe
 
     @overload
-    def encode(
-        self, images: ImageLike, *, ratio: float | None = None, on_device: bool = False
-    ) -> Result: ...
+    def encode(self, images: ImageLike, **options: Any) -> Result: ...
     @overload
-    def encode(
-        self,
-        images: list[ImageLike] | tuple[ImageLike, ...],
-        *,
-        ratio: float | None = None,
-        on_device: bool = False,
-    ) -> list[Result]: ...
-    def encode(self, images: Any, *, ratio: float | None = None, on_device: bool = False) -> Any:
+    def encode(self, images: Images, **options: Any) -> list[Result]: ...
+    def encode(self, images: Any, **options: Any) -> Any:
         """Encode a path, PIL image or uint8 array. A list gives a list.
 
-        `ratio` is the share of tokens to hide: 0 gives the unmodified model. If part of a list
-        cannot be read, the BatchError holds the other results.
+        The options are those of `encode_each`. If part of a list cannot be read, the BatchError
+        holds the other results.
         """
         many = isinstance(images, list | tuple)
-        results = list(
-            self.encode_each(images if many else [images], ratio=ratio, on_device=on_device)
-        )
+        if not many and options.get("keep") is not None:
+            options["keep"] = [options["keep"]]
+        results = list(self.encode_each(images if many else [images], **options))
         for result in results:
             if isinstance(result, ImageError):
                 raise BatchError(results) if many else result
         return results if many else results[0]
 
     def encode_each(
-        self, images: Iterable[ImageLike], *, ratio: float | None = None, on_device: bool = False
+        self,
+        images: Iterable[ImageLike],
+        *,
+        ratio: float | None = None,
+        strategy: Strategy | None = None,
+        invert: bool = False,
+        logit_shift: float | None = None,
+        keep: np.ndarray | Sequence[np.ndarray] | None = None,
+        on_device: bool = False,
     ) -> Iterator[Result | ImageError]:
-        """Yield a result or an error for each image in turn, holding one batch at a time."""
-        ratio = self.ratio if ratio is None else ratio
-        count = kept_count(ratio, self.manifest.shapes.tokens)
+        """Yield a result or an error for each image in turn, holding one batch at a time.
+
+        `ratio` is the share of tokens to hide: 0 gives the unmodified model. `keep` is your own
+        mask in place of selection: an array for every image alike, or a list with one for each.
+        """
+        masking = masking_for(
+            self.recipe,
+            strategy=strategy,
+            ratio=ratio,
+            invert=invert,
+            logit_shift=logit_shift,
+            own_mask=keep is not None,
+        )
+        if self.manifest.format_version == 1 and not (masking.is_plain and keep is None):
+            raise FocusError(
+                "A folder of format 1 takes no keep, invert or logit shift. Export it again."
+            )
         batch: list[Tiles | ImageError] = []
+        masks: list[np.ndarray] = []
         tiles = 0
-        for image in images:
+        for image, mask in _paired(images, keep):
             try:
                 batch.append(prepared := self.prepare(image))
-                tiles += len(prepared.pixels)
             except ImageError as error:
                 batch.append(error)
+                continue
+            tiles += len(prepared.pixels)
+            if keep is not None:
+                shapes = self.manifest.shapes
+                shape = len(prepared.pixels), shapes.tokens_for(prepared.grid)
+                masks.append(checked_keep(mask, shape, has_cls=shapes.has_cls))
             if tiles >= self.backend.max_batch:
-                yield from self._encode_batch(batch, count, on_device)
-                batch, tiles = [], 0
-        yield from self._encode_batch(batch, count, on_device)
+                yield from self._encode_batch(batch, masking, masks, on_device)
+                batch, masks, tiles = [], [], 0
+        yield from self._encode_batch(batch, masking, masks, on_device)
 
     def prepare(self, image: ImageLike) -> Tiles:
         """The tiles that the encoder sees."""
-        picture, manifest = read_image(image), self.manifest
+        picture, shapes = read_image(image), self.manifest.shapes
         try:
-            return prepare(picture, manifest.preprocessing, manifest.shapes.tile_size)
+            return prepare(picture, self.manifest.preprocessing, shapes.square_size)
         except ImageError as error:
             raise ImageError(f"Cannot use {name_of(image)}: {error}.") from error
 
     def _encode_batch(
-        self, batch: Sequence[Tiles | ImageError], count: int, on_device: bool
+        self,
+        batch: Sequence[Tiles | ImageError],
+        masking: Masking,
+        masks: Sequence[np.ndarray],
+        on_device: bool,
     ) -> Iterator[Result | ImageError]:
-        shapes = self.manifest.shapes
-        if pixels := [item.pixels for item in batch if isinstance(item, Tiles)]:
-            joined = pixels[0] if len(pixels) == 1 else np.concatenate(pixels)
-            outputs = self.backend.run(joined, count, on_device=on_device)
+        if sound := [item for item in batch if isinstance(item, Tiles)]:
+            joined = sound[0]
+            if len(sound) > 1:  # never for an encoder of any size, whose runs need their grid
+                joined = Tiles(np.concatenate([item.pixels for item in sound]), joined.grid)
+            selected = np.concatenate(masks) if masks else None
+            outputs = self.backend.run(joined, masking, selected, on_device=on_device)
         end = 0
         for item in batch:
             if isinstance(item, ImageError):
                 yield item
                 continue
             start, end = end, end + len(item.pixels)
+            embeddings = outputs.embeddings[start:end]
             yield Result(
-                outputs.embeddings[start:end].reshape(-1, shapes.output_width),
-                keep_from_slots(outputs.slots[start:end], shapes.tokens),
-                item.grid,
+                embeddings.reshape(-1, embeddings.shape[-1]), outputs.keep[start:end], item.grid
             )
+
+
+def _paired(images: Iterable[ImageLike], keep: object) -> Iterator[tuple[ImageLike, object]]:
+    if not isinstance(keep, list | tuple):
+        return zip(images, repeat(keep))
+    listed = list(images)
+    if len(listed) != len(keep):
+        raise FocusError(f"keep has {len(keep)} masks for {len(listed)} images.")
+    return zip(listed, keep, strict=True)

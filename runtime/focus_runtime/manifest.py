@@ -8,10 +8,10 @@ from msgspec import Meta, Struct
 
 from focus_runtime.decoding.prompt import Layout
 from focus_runtime.errors import FocusError
-from focus_runtime.preprocessing import Preprocessing
+from focus_runtime.preprocessing import Area, Preprocessing
 from focus_runtime.versioned import read_versioned
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 STAGES = ("stage1.onnx", "stage2.onnx")
 SELECTION = "selection.onnx"
@@ -25,6 +25,7 @@ TITLES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
 
 Target = Literal["cpu", "cuda", "tensorrt"]
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
+Strategy = Literal["dpp", "topk", "value-mean", "none"]
 LibraryName = Literal["tensorrt", "tensorrt_rtx"]
 Positive = Annotated[int, Meta(gt=0)]
 FileName = Annotated[str, Meta(pattern=r"^\w[\w.-]*\Z")]  # no way out of the folder
@@ -34,6 +35,7 @@ class Source(Struct, frozen=True):
     model: str  # a hub id, or an absolute path
     revision: str | None
     fingerprint: str  # of the weights that were exported
+    options: dict[str, str] = {}  # what else export was told about it, such as its vision tower
 
 
 class Recipe(Struct, frozen=True):
@@ -42,24 +44,53 @@ class Recipe(Struct, frozen=True):
     source_layers: tuple[int, int]
     focus_layers: tuple[int, int]
     ratio: Annotated[float, Meta(ge=0, le=1)]
+    strategy: Strategy = "dpp"
+
+    @property
+    def averages_values(self) -> bool:
+        """The one strategy that has graphs of its own."""
+        return self.strategy == "value-mean"
+
+
+class AnySize(Struct, frozen=True):
+    """Of an encoder that takes a whole image as its one tile, and attends within windows."""
+
+    window: Positive  # patches along each side
+    max_patches: Positive
+    max_windows: Positive
 
 
 class Shapes(Struct, frozen=True):
-    tile_size: Positive  # pixels along each side
+    tile_size: Positive  # pixels along each side; with `any_size`, of the smallest image
     patch_size: Positive
     has_cls: bool
     width: Positive  # of the encoder
-    output_tokens: Positive  # per tile
+    output_tokens: Positive  # for a square of `tile_size`
     output_width: Positive  # of the language model
     max_batch: Positive  # tiles in one run
+    registers: Annotated[int, Meta(ge=0)] = 0  # further tokens between CLS and the patches
+    any_size: AnySize | None = None
 
     @property
     def patches_per_side(self) -> int:
         return self.tile_size // self.patch_size
 
     @property
+    def square_size(self) -> int:
+        """Of the squares that a host cuts an image into."""
+        return self.patch_size if self.any_size else self.tile_size
+
+    @property
     def tokens(self) -> int:
-        return self.patches_per_side**2 + self.has_cls
+        """Of a tile, or of the largest image."""
+        patches = self.any_size.max_patches if self.any_size else self.patches_per_side**2
+        return self.has_cls + self.registers + patches
+
+    def tokens_for(self, grid: tuple[int, int]) -> int:
+        return grid[0] * grid[1] if self.any_size else self.tokens
+
+    def outputs_for(self, tokens: int) -> int:
+        return self.output_tokens * (tokens // self.patches_per_side**2 if self.any_size else 1)
 
 
 class DecoderShapes(Struct, frozen=True):
@@ -140,6 +171,11 @@ class EncoderManifest(_Manifest, frozen=True, kw_only=True, tag="encoder"):
     @property
     def most_tiles(self) -> int:
         return self.preprocessing.most_tiles(self.shapes.tile_size)
+
+    @property
+    def max_pixels(self) -> int | None:
+        last = self.preprocessing.steps[-1]
+        return last.max_pixels if isinstance(last, Area) else None
 
 
 class DecoderManifest(_Manifest, frozen=True, kw_only=True, tag="decoder"):

@@ -12,16 +12,24 @@ GAP = 8
 
 def mask_picture(tiles: Tiles, keep: np.ndarray, shapes: Shapes) -> Image.Image:
     """The tiles in their grid. An overview, if there is one, stands to their right."""
-    side, patches = shapes.tile_size, shapes.patches_per_side
-    rows, columns = tiles.grid
-    has_overview = len(tiles.pixels) > rows * columns
+    side, (rows, columns) = shapes.square_size, tiles.grid
+    squares = tiles.pixels.reshape(-1, side, side, 3)
+    patches = side // shapes.patch_size
+    kept = keep[:, shapes.has_cls + shapes.registers :].reshape(-1, patches, patches)
+    shown = kept.repeat(shapes.patch_size, 1).repeat(shapes.patch_size, 2)
+    unseen = (0, side - shown.shape[1])  # pixels past the last whole patch
+    shown = np.pad(shown, ((0, 0), unseen, unseen))
+    squares = np.where(shown[..., None], squares, (squares * np.float32(DIMMED)).astype(np.uint8))
+    has_overview = len(squares) > rows * columns
     picture = Image.new("RGB", (columns * side + has_overview * (GAP + side), rows * side), "white")
-    for index, (pixels, kept) in enumerate(zip(tiles.pixels, keep, strict=True)):
-        grid = kept[shapes.has_cls :].reshape(patches, patches)
-        shown = grid.repeat(shapes.patch_size, 0).repeat(shapes.patch_size, 1)
-        shown = np.pad(shown, (0, side - len(shown)))  # pixels past the last whole patch are unseen
-        tile = np.where(shown[..., None], pixels, pixels * DIMMED).astype(np.uint8)
-        row, column = divmod(index, columns)
-        corner = (column * side, row * side) if row < rows else (columns * side + GAP, 0)
-        picture.paste(Image.fromarray(tile), corner)
+    picture.paste(Image.fromarray(assemble(squares, tiles.grid)))
+    if has_overview:
+        picture.paste(Image.fromarray(squares[-1]), (columns * side + GAP, 0))
     return picture
+
+
+def assemble(squares: np.ndarray, grid: tuple[int, int]) -> np.ndarray:
+    """The image that `[squares, side, side, 3]` were cut from, without any overview."""
+    (rows, columns), side = grid, squares.shape[1]
+    laid_out = squares[: rows * columns].reshape(rows, columns, side, side, 3).swapaxes(1, 2)
+    return laid_out.reshape(rows * side, columns * side, 3)

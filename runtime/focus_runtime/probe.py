@@ -13,6 +13,8 @@ from focus_runtime.decoding.probe import Case, examine
 from focus_runtime.errors import MismatchError
 from focus_runtime.folder import Folder
 from focus_runtime.manifest import PROBE
+from focus_runtime.masking import Masking
+from focus_runtime.preprocessing import Tiles
 from focus_runtime.selection import keep_from_slots
 
 # Far above chance, and low enough that near-ties never lock a user out of a sound engine.
@@ -46,10 +48,12 @@ def proven(folder: Folder[Any], backend: B) -> B:
 
 
 def _encoder_fault(backend: EncoderBackend, case: Case) -> str | None:
-    pixels, slots, tokens = case["pixels"], case["slots"], backend.shapes.tokens
-    selected = backend.run(pixels, int(case["count"])).slots
-    apart = distance(np.asarray(backend.run(pixels, slots).embeddings), case["embeddings"])
-    shared = agreement(keep_from_slots(selected, tokens), keep_from_slots(slots, tokens))
+    rows, columns = map(int, case.get("grid", (1, 1)))
+    tiles, masking = Tiles(case["pixels"], (rows, columns)), Masking.checked_by(backend.recipe)
+    keep = keep_from_slots(case["slots"], backend.shapes.tokens_for(tiles.grid))
+    own = backend.run(tiles, masking)
+    masked = own if np.array_equal(own.keep, keep) else backend.run(tiles, masking, keep)
+    shared, apart = agreement(own.keep, keep), distance(masked.embeddings, case["embeddings"])
     if shared < MIN_AGREEMENT or not bounds(backend.precision).admit(apart):
         return f"{shared:.1%} of the kept tokens agree, and the embeddings have {apart}"
     return None

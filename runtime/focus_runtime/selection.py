@@ -26,6 +26,12 @@ def all_slots(tiles: int, tokens: int) -> np.ndarray:
     return np.tile(np.arange(tokens, dtype=np.int32), (tiles, 1))
 
 
+def slots_from_keep(keep: np.ndarray) -> np.ndarray:
+    """A tile that keeps fewer than the others has blank slots."""
+    slots = np.sort(np.where(keep, all_slots(*keep.shape), -1))
+    return np.ascontiguousarray(slots[:, -max(keep.sum(axis=1).max(), 1) :], np.int32)
+
+
 def keep_from_slots(slots: np.ndarray, tokens: int) -> np.ndarray:
     keep = np.zeros((len(slots), tokens + 1), bool)  # a blank slot, -1, marks the extra column
     np.put_along_axis(keep, slots, True, axis=1)

@@ -11,7 +11,7 @@ from focus_runtime.manifest import (
     Recipe,
     Source,
 )
-from focus_runtime.selection import kept_count
+from focus_runtime.masking import Masking
 
 HEADS_SHOWN = 8
 
@@ -67,13 +67,19 @@ def _recipe(recipe: Recipe) -> Rows:
     return {
         "source layers": "{}-{}".format(*recipe.source_layers),
         "focus layers": "{}-{}".format(*recipe.focus_layers),
+        "strategy": recipe.strategy,
         "ratio": recipe.ratio,
     }
 
 
 def _encoder(manifest: EncoderManifest) -> Rows:
     shapes, ratio = manifest.shapes, manifest.recipe.ratio
-    kept = kept_count(ratio, shapes.tokens)
+    if shapes.any_size:
+        return _recipe(manifest.recipe) | {
+            "images": f"any size, scaled to at most {manifest.max_pixels} pixels",
+            "embeddings": f"{shapes.output_width} wide, one for each {shapes.tile_size} px square",
+        }
+    kept = Masking(manifest.recipe.strategy, ratio).count(shapes.tokens)
     return _recipe(manifest.recipe) | {
         "ratio": f"{ratio}: selects {kept} of {shapes.tokens} tokens a tile",
         "tiles": f"{shapes.tile_size} px, up to {manifest.most_tiles} an image",

@@ -28,7 +28,8 @@ def llava(models, tmp_path):
 
 
 def encoder(folder):
-    return Checkpoint(get_family("llava"), str(folder)).load_encoder()
+    loaded = Checkpoint(get_family("llava"), str(folder)).load()
+    return loaded.model, loaded.source
 
 
 def test_the_language_model_is_neither_needed_nor_loaded(llava):
@@ -38,13 +39,17 @@ def test_the_language_model_is_neither_needed_nor_loaded(llava):
     assert sum(weight.numel() for weight in model.language_model.parameters()) < 100
 
 
-@pytest.mark.parametrize("layout", ["saved by transformers", "bin"])
+@pytest.mark.parametrize("layout", ["saved by transformers", "bin", "bin before torch 1.6"])
 def test_other_layouts_hold_the_same_model(llava, tmp_path, layout):
     whole = transformers.LlavaForConditionalGeneration.from_pretrained(llava, dtype=torch.float32)
     whole.save_pretrained(other := tmp_path / "other")
-    if layout == "bin":
+    if layout.startswith("bin"):
         (other / "model.safetensors").unlink()
-        torch.save(whole.state_dict(), other / "pytorch_model.bin")
+        torch.save(
+            whole.state_dict(),
+            other / "pytorch_model.bin",
+            _use_new_zipfile_serialization=layout == "bin",
+        )
     (model, source), (_, original) = encoder(other), encoder(llava)
     assert source.fingerprint == original.fingerprint
     for part in ("vision_tower", "multi_modal_projector"):
@@ -138,7 +143,7 @@ for name in sys.argv[1:]:
     try:
         checkpoint = Checkpoint(get_family("llava"), name)
         checkpoint.image_processor(None)
-        print(json.dumps(checkpoint.load_encoder()[1].revision))
+        print(json.dumps(checkpoint.load().source.revision))
     except FocusError as error:
         print(json.dumps(str(error)))
 """

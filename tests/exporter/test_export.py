@@ -1,103 +1,62 @@
 """Exports of tiny checkpoints, against stock transformers and the plain statement of the method."""
 
 import json
+import sys
+from contextlib import nullcontext
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-import torch
-import transformers
 from safetensors.torch import load_file
 
 from focus_export import export as exporting
-from focus_export import reference
 from focus_export.export import export
-from focus_export.families import get_family
 from focus_export.staging import save_graph
 from focus_passes.editing import Ops, add_output, typed
 from focus_runtime import MismatchError, UnavailableError, comparison, load
 from focus_runtime.backends import openvino
 from focus_runtime.backends.sessions import cpu_session
-from focus_runtime.comparison import agreement, distance
+from focus_runtime.comparison import agreement
 from focus_runtime.images import read_image
 from focus_runtime.manifest import STAGES, read_manifest
-from focus_runtime.selection import all_slots, kept_count
 from tests.support import checkpoints
 from tests.support.checkpoints import TINY_LAYERS
-from tests.support.half import rounding_session
+from tests.support.half import in_true_half
 from tests.support.pictures import picture
-
-
-def source_results(family, checkpoint, folder, image):
-    """Masked and stock, from the whole model as transformers itself loads it."""
-    manifest = read_manifest(folder)
-    model = transformers.AutoModelForImageTextToText.from_pretrained(
-        checkpoint, dtype=torch.float32
-    )
-    processor = transformers.AutoImageProcessor.from_pretrained(checkpoint, backend="pil")
-    pixels = processor(images=[image], return_tensors="pt")["pixel_values"]
-    arguments = (get_family(family), model.model, pixels.flatten(0, -4))
-    count = kept_count(manifest.recipe.ratio, manifest.shapes.tokens)
-    masked = reference.encode_masked(*arguments, manifest.recipe, count)
-    return masked, reference.encode_stock(*arguments).numpy()
+from tests.support.source_model import apart, assert_equals_the_source, source_results
 
 
 @pytest.mark.parametrize(
     ("target", "backend"), [("cpu", "cpu"), ("cpu", "onnxruntime"), ("tensorrt", "onnxruntime")]
 )
-def test_fp32_equals_the_source(models, exported, family, target, backend):
-    folder = exported(family, target)
-    engine = load(folder, backend)
+def test_fp32_equals_the_source(exported, family, target, backend):
+    engine = load(folder := exported(family, target), backend)
     for seed, size in enumerate([(200, 150), (90, 400), (333, 333)]):
-        image = picture(*size, seed)
-        masked, stock = source_results(family, models[family], folder, image)
-        ours = engine.encode(image)
-        assert np.array_equal(ours.keep, masked.keep)
-        embeddings = ours.embeddings.reshape(stock.shape)
-        assert distance(embeddings, masked.embeddings.numpy()).relative_error <= 1e-4
-        assert distance(embeddings, stock).relative_error > 0.01  # so the check above can fail
-        unmasked = engine.encode(image, ratio=0).embeddings.reshape(stock.shape)
-        assert distance(unmasked, stock).relative_error <= 1e-4
+        assert_equals_the_source(engine, folder, picture(*size, seed))
 
 
-def in_true_half(folder, image, keep=None):
-    """The kept tokens and the embeddings under `keep`, with a GPU's rounding and overflow."""
-    manifest, (first, second) = (
-        read_manifest(folder),
-        (rounding_session(folder / n) for n in STAGES),
-    )
-    shapes = manifest.shapes
-    pixels = load(folder, "cpu").prepare(image).pixels
-    features, importance = first.run(None, {"pixels": pixels})
-    count = kept_count(manifest.recipe.ratio, shapes.tokens)
-    selection = cpu_session(folder / "selection.onnx")
-    selected = np.zeros(importance.shape, bool)
-    for row, q, f in zip(selected, importance, features, strict=True):
-        (slots,) = selection.run(None, {"importance": q, "features": f, "count": np.array([count])})
-        row[slots[slots >= 0]] = True
-    slots = all_slots(len(pixels), shapes.tokens)
-    if keep is not None:
-        slots = np.sort(np.where(keep, slots, -1))[:, -(count + shapes.has_cls) :].copy()
-    return selected, second.run(None, {"features": features, "slots": slots})[0]
-
-
-@pytest.mark.parametrize("precision", [None, "bf16"])
-def test_half_precision_is_close_to_the_source(models, exported, family, precision):
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_half_precision_is_close_to_the_source(exported, family, precision):
     if precision == "bf16":
         pytest.importorskip("openvino")
     folder = exported(family, "tensorrt", precision)
-    assert read_manifest(folder).precision == (precision or "fp16")
-    masked, _ = source_results(family, models[family], folder, picture())
-    keep, embeddings = in_true_half(folder, picture(), masked.keep.numpy())
-    assert distance(embeddings, masked.embeddings.numpy()).cosine >= 0.999
-    if precision is None:
-        assert agreement(keep, masked.keep.numpy()) >= 0.97
+    source, engine = source_results(folder, picture()), in_true_half(folder)
+    assert apart(engine.encode(picture(), keep=source.keep), source.embeddings).cosine >= 0.999
+    if precision == "fp16":
+        assert agreement(engine.encode(picture()).keep, source.keep) >= 0.97
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
-def test_tensorrt_builds_every_graph(exported, family, precision):
-    folder = exported(family, "tensorrt", precision)
+@pytest.mark.parametrize(
+    ("name", "precision", "options"),
+    [
+        *((n, p, {}) for n in ("llava", "smolvlm", "qwen2.5-vl") for p in ("fp32", "fp16", "bf16")),
+        *((n, "fp16", {}) for n in ("llava original", "shikra", "internvl", "internvl large")),
+        *((n, "fp32", {"strategy": "value-mean"}) for n in ("llava", "qwen2.5-vl")),
+    ],
+)
+def test_tensorrt_builds_every_graph(exported, name, precision, options):
+    folder = exported(name, "tensorrt", precision, **options)
     (build,) = read_manifest(folder).builds
     for graph, engine in zip(STAGES, build.stages, strict=True):
         onnx.checker.check_model(folder / graph, full_check=True)
@@ -135,10 +94,11 @@ def test_overflow_is_right_in_the_default_gpu_precision_thanks_to_the_measuremen
     assert result.manifest.precision == "fp16"
     board = read_image(np.uint8(255 * (np.indices((150, 200)) // 4).sum(axis=0) % 510))
     for image in (board, picture()):
-        masked, stock = source_results("llava", loud, folder, image)
-        assert masked.features.abs().max() > 256 and np.abs(stock).max() > 65504
-        apart = distance(in_true_half(folder, image)[1], stock)
-        assert (apart.cosine >= 0.999 and apart.relative_error < 0.01) == guarded
+        source = source_results(folder, image)
+        assert np.abs(source.features).max() > 256 and np.abs(source.stock).max() > 65504
+        with nullcontext() if guarded else pytest.raises(MismatchError, match="not finite"):
+            gap = apart(in_true_half(folder).encode(image, ratio=0), source.stock)
+            assert gap.cosine >= 0.999 and gap.relative_error < 0.01
 
 
 def test_only_the_default_precision_gives_way_to_fp32(
@@ -180,7 +140,8 @@ def test_sizes_and_options_come_from_the_checkpoint(tmp_path, no_gpu, name):
 def test_a_wrong_export_fails_and_keeps_the_earlier_folder(models, copied, no_gpu, monkeypatch):
     folder = copied("llava")
     earlier = read_manifest(folder)
-    monkeypatch.setattr("focus_passes.mask_input.HIDDEN", 0.0)  # the spare slot then shows
+    # The spare slot then shows.
+    monkeypatch.setattr(sys.modules["focus_passes.gather_keys"], "HIDDEN", 0.0)
     options = {"model": str(models["llava"]), "precision": "fp32", "ratio": 0.02, **TINY_LAYERS}
     with pytest.raises(MismatchError):
         export("llava", folder, **options)

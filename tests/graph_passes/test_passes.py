@@ -8,7 +8,7 @@ import pytest
 
 import focus_passes as passes
 from focus_passes import taps
-from focus_passes.editing import finish
+from focus_passes.editing import HIDDEN, finish
 from tests.support.half import rounding_session
 
 TOKENS, WIDTH, HEADS, DEPTH = 10, 8, 2, 4
@@ -124,44 +124,71 @@ def test_taps(monkeypatch, keep_fused, fused, softmaxes):
     close(results["total"], -outputs[-1].sum(axis=(1, 2)))
 
 
-@pytest.mark.parametrize("form", ["mask", "gather", "gather with a spare slot"])
-def test_masking(form):
-    slots = np.array([[7, 2, 5, 0], [1, 9, 0, 3], [4, 8, 6, 2]], np.int32)
-    if "spare" in form:
-        slots[1:, -1] = -1
-    keep = np.array([np.isin(range(TOKENS), row) for row in slots])
-    focus = passes.find_layers(model := transformer(), [1, 2])
-    passes.add_mask_input(model, focus)
-    if form != "mask":
-        passes.gather_keys(model, focus, spare_slot="spare" in form)
-        assert focus[0].keys.matmul.inputs[0].producer().op_type == "Gather"
-    assert count(model, "Where") == (form != "gather")
-    passes.lower_opset(model)
-    results = run(model, pixels=PIXELS, **({"keep": keep} if form == "mask" else {"slots": slots}))
-    close(results["embeddings"], -in_numpy(keep, [1, 2])[1][-1])
+SLOTS = np.array([[7, 2, 5, 0], [1, 9, 0, -1], [4, 8, 6, -1]], np.int32)
+KEEP = np.array([np.isin(range(TOKENS), row) for row in SLOTS])
+HIDING = {"slots": SLOTS, "invert": np.array([False]), "offset": np.float32([HIDDEN])}
 
 
-def staged(source, focus):
-    model = transformer()
+def masked(source, focus, model=None):
+    model = model or transformer()
     source, focus = passes.find_layers(model, source), passes.find_layers(model, focus)
     passes.tap_features(model, source[-1])
     passes.tap_importance(model, source, keep_fused=True)
+    passes.add_selection_input(model, has_cls=False)
     passes.add_mask_input(model, focus)
+    return model, focus
+
+
+@pytest.mark.parametrize("form", ["mask", "gather", "gather after the projection"])
+def test_masking(form):
+    hidden_projection = "k1c = Identity(k1a)  k1b = Reshape(k1c" if "after" in form else None
+    old = "k1b = Reshape(k1a"
+    model, focus = masked(
+        [0], [1, 2], transformer(edit=lambda t: t.replace(old, hidden_projection or old))
+    )
+    keys = {} if form == "mask" else {"keys": SLOTS}
+    if keys:
+        passes.gather_keys(model, focus)
+        (projection,) = model.graph.initializers["wk1"].consumers()
+        assert (projection.inputs[0].producer().op_type == "Gather") == (form == "gather")
     passes.lower_opset(model)
-    return passes.split_stages(model)
+    results = run(model, pixels=PIXELS, **HIDING, **keys)
+    assert np.array_equal(results["keep"], KEEP)
+    close(results["embeddings"], -in_numpy(KEEP, [1, 2])[1][-1])
+
+
+def test_the_inverse_and_a_finite_offset():
+    passes.lower_opset(model := masked([0], [1, 2])[0])
+    results = run(
+        model, pixels=PIXELS, slots=SLOTS, invert=np.array([True]), offset=np.float32([2])
+    )
+    close(results["embeddings"], -in_numpy(np.where(KEEP, np.exp(2), 1), [1, 2])[1][-1])
+
+
+@pytest.mark.parametrize("has_cls", [True, False])
+def test_the_tap_for_analysis(has_cls):
+    passes.tap_attention(model := transformer(), passes.find_layers(model), has_cls=has_cls)
+    attentions = np.stack(in_numpy()[0], axis=1)
+    expected = attentions[:, :, :, 0] if has_cls else attentions.mean(axis=3)
+    close(run(model, pixels=PIXELS)["attention"], expected)
+
+
+def staged(source, focus):
+    passes.lower_opset(model := masked(source, focus)[0])
+    first = (["pixels"], ["features", "importance"])
+    return passes.split_stages(model, [first, (["features", *HIDING], ["embeddings"])])
 
 
 def test_stages_compose_and_hold_only_their_own_weights():
     first, second = staged([0, 1], [3])
     assert "wq1" in first.graph.initializers.keys() - second.graph.initializers.keys()
     assert "wq2" in second.graph.initializers.keys() - first.graph.initializers.keys()
-    keep = np.arange(3 * TOKENS).reshape(3, -1) % 3 == 0
     features = run(first, pixels=PIXELS)["features"]
-    close(run(second, features=features, keep=keep)["embeddings"], -in_numpy(keep, [3])[1][-1])
+    close(run(second, features=features, **HIDING)["embeddings"], -in_numpy(KEEP, [3])[1][-1])
 
 
 def test_a_mask_before_the_cut_is_refused():
-    with pytest.raises(passes.PassError, match="split_stages: the focus layers must come after"):
+    with pytest.raises(passes.PassError, match="add_mask_input: the focus layers must come after"):
         staged([2], [1])
 
 
@@ -170,7 +197,11 @@ def test_a_mask_before_the_cut_is_refused():
     [
         ("Attention(", "Attention<is_causal=1>(", "lower_opset: .* not plain bidirectional"),
         ("m0 = LayerNormalization", "m0 = RMSNormalization", "RMSNormalization has no form"),
-        ("n1 = LayerNormalization", "n1 = Mul", "find_layers: layer 1 has no LayerNormalization"),
+        (
+            "h2 = Add(r1, g1)",
+            "h2 = Neg(g1)",
+            "find_layers: layer 1 has no residual Add around its MLP",
+        ),
         ("Attention(q3, k3, v3)", "Relu(v3)", "no layer 3: the graph has 3"),
     ],
 )

@@ -42,8 +42,8 @@ def test_an_editors_line_ends_mark_and_spacing_are_harmless(saved):
 
 
 def test_a_newer_format_asks_for_an_upgrade(saved):
-    saved[0].write_text('{"format_version": 2, "unheard of": []}')
-    with pytest.raises(FocusError, match=r"version 2.*Upgrade"):
+    saved[0].write_text('{"format_version": 3, "unheard of": []}')
+    with pytest.raises(FocusError, match=r"version 3.*Upgrade"):
         read_bundle(saved[0])
 
 

@@ -52,7 +52,7 @@ def test_a_changed_byte_is_found_after_an_earlier_load(copied):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format_version=2, shapes=None), "version 2.*Upgrade"),
+        (lambda m: m.update(format_version=3, shapes=None), "version 3.*Upgrade"),
         (lambda m: m.pop("shapes"), "damaged.*shapes"),
         (lambda m: m["recipe"].update(ratio=60), "damaged.*ratio"),
         (lambda m: m["files"].update({"../secret": m["files"]["probe.npz"]}), "damaged"),
@@ -94,9 +94,9 @@ def test_the_probe_runs_once_for_a_backend(exported, empty_cache, monkeypatch):
     shutil.rmtree(empty_cache, ignore_errors=True)
     monkeypatch.setattr(EncoderBackend, "run", lambda *a, **k: runs.append(1) or run(*a, **k))
     load(folder, "onnxruntime")
-    assert len(runs) == 2
+    assert len(runs) == 1
     load(folder, "onnxruntime")
-    assert len(runs) == 2
+    assert len(runs) == 1
 
 
 def test_the_cache_need_not_be_writable(exported, empty_cache):

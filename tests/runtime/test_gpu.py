@@ -14,6 +14,8 @@ from focus_runtime.build import build_engines
 from focus_runtime.cli import main
 from focus_runtime.cuda import dlpack
 from focus_runtime.manifest import read_manifest
+from focus_runtime.masking import Masking
+from focus_runtime.preprocessing import Tiles
 from tests.support.checkpoints import TINY_LAYERS
 from tests.support.fake_stage import DOUBLES
 from tests.support.pictures import picture, relative_error
@@ -30,15 +32,47 @@ def test_equals_the_cpu_on_new_images_and_ratios(exported, on_gpu, family):
         assert relative_error(ours.embeddings, expected.embeddings) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["llava", "qwen2.5-vl"])
+def test_every_way_of_masking_equals_the_cpu(exported, on_gpu, name):
+    """Each runs twice, so that a captured graph meets other values at the same shapes."""
+    cpu, gpu = load(exported(name, "tensorrt"), "onnxruntime"), on_gpu(name)
+    own = np.random.default_rng(0).random(cpu.encode(picture()).keep.shape) < 0.3
+    ways = [{}, {"strategy": "topk"}, {"invert": True}, {"logit_shift": -1}, {"logit_shift": 2}]
+    for options in [*ways, {"keep": own}, {"keep": ~own, "invert": True}, {}]:
+        for seed in range(2):
+            ours, expected = (e.encode(picture(seed=seed), **options) for e in (gpu, cpu))
+            assert np.array_equal(ours.keep, expected.keep)
+            assert relative_error(ours.embeddings, expected.embeddings) < 1e-4
+
+
+def test_images_of_any_size_need_no_new_memory(exported, on_gpu, request):
+    """The largest takes the kernel's streaming path."""
+    cpu, gpu = load(exported("qwen2.5-vl", "tensorrt"), "onnxruntime"), on_gpu("qwen2.5-vl")
+    log = request.getfixturevalue("driver").log if "driver" in request.fixturenames else []
+    log.clear()
+    for size in [(1, 1), (168, 140), (140, 168), (900, 900), (3000, 15), (1, 1)]:
+        ours, expected = (engine.encode(picture(*size), ratio=0.995) for engine in (gpu, cpu))
+        assert ours.grid == expected.grid and np.array_equal(ours.keep, expected.keep)
+        assert relative_error(ours.embeddings, expected.embeddings) < 1e-4
+    assert "allocate" not in log
+
+
+@pytest.mark.parametrize("name", ["llava", "qwen2.5-vl"])
+def test_value_mean_equals_the_cpu(exported, on_gpu, name):
+    cpu = load(exported(name, "tensorrt", strategy="value-mean"), "onnxruntime")
+    ours, expected = (e.encode(picture()) for e in (on_gpu(name, strategy="value-mean"), cpu))
+    assert np.array_equal(ours.keep, expected.keep)
+    assert relative_error(ours.embeddings, expected.embeddings) < 1e-4
+
+
 def test_one_more_than_the_profile_allows_is_split(on_gpu, family):
     engine = on_gpu(family)
     images = [picture(200, 40, seed) for seed in range(engine.backend.max_batch + 1)]
-    pixels = np.concatenate([engine.prepare(image).pixels for image in images])[:5]
+    tiles = Tiles(np.concatenate([engine.prepare(image).pixels for image in images])[:5], (1, 1))
     assert engine.backend.max_batch == 4
-    whole = engine.backend.run(pixels, 20)
-    assert (
-        relative_error(whole.embeddings[4:], engine.backend.run(pixels[4:], 20).embeddings) < 1e-5
-    )
+    whole = engine.backend.run(tiles, masking := Masking("dpp", 0.7))
+    last = engine.backend.run(tiles[4:], masking)
+    assert relative_error(whole.embeddings[4:], last.embeddings) < 1e-5
     for together, image in zip(engine.encode(images), images, strict=True):
         alone = engine.encode(image)
         assert np.array_equal(together.keep, alone.keep)

@@ -1,23 +1,32 @@
 """Tiles against transformers' Pillow processors, at the real models' sizes."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import transformers
 from PIL import Image
+from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import get_optimal_tiled_canvas
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from focus_export.families import get_family
+from focus_export.families.shikra import WhitePadding
 from focus_runtime import ImageError, resizing
 from focus_runtime.images import read_image
-from focus_runtime.preprocessing import Cover, Pad, Preprocessing, prepare
+from focus_runtime.preprocessing import Area, Cover, Grid, Pad, Preprocessing, prepare
 from tests.support.pictures import picture
 
 CLIP = {"size": {"shortest_edge": 336}, "crop_size": {"height": 336, "width": 336}}
 SMOL = {"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 512}}
+INTERN = {"size": {"height": 448, "width": 448}, "crop_to_patches": True}
 CASES = {
     "llava": ("llava", transformers.CLIPImageProcessorPil, CLIP, 336, None),
     "padded": ("llava", transformers.LlavaImageProcessorPil, CLIP | {"do_pad": True}, 336, None),
     "smolvlm": ("smolvlm", transformers.Idefics3ImageProcessorPil, SMOL, 512, None),
     "smolvlm2": ("smolvlm", transformers.SmolVLMImageProcessorPil, SMOL, 512, 10),
+    "internvl": ("internvl", transformers.GotOcr2ImageProcessorPil, INTERN, 448, None),
+    "internvl in 7": ("internvl", transformers.GotOcr2ImageProcessorPil, INTERN, 448, 7),
+    "shikra": ("shikra", WhitePadding, CLIP | {"do_pad": True}, 336, None),
     "one tile": ("smolvlm", transformers.Idefics3ImageProcessorPil, SMOL, 512, 1),
 }
 
@@ -80,3 +89,40 @@ def test_resizing_in_strips_equals_pillow(monkeypatch):
         image, resample = picture(width, height), int(random.integers(0, 6))
         ours = resizing.resize(image, tuple(size), resample)
         assert ours == image.resize(size, resample), (image.size, size, resample)
+
+
+def random_sizes(count):
+    return np.exp(np.random.default_rng(0).uniform(0, 9.5, (count, 2))).astype(int).tolist()
+
+
+@pytest.mark.parametrize(
+    "limits", [(3136, 12845056), (3136, 50176), (784, 784), (200704, 200704), (200704, 1003520)]
+)
+def test_qwens_sizes_are_transformers_and_within_the_engines_limits(limits):
+    step = Area(28, *limits)
+    longest = {short: long for long, short in step.largest_sizes()}
+    for width, height in random_sizes(20000):
+        size = step.size_for((width, height))
+        assert min(size) > 0 and max(size) <= longest[min(size)]
+        if max(width, height) <= 200 * min(width, height):
+            assert size[::-1] == smart_resize(height, width, 28, *limits)
+
+
+def test_qwens_patches_are_transformers(shared):
+    family, processor = get_family("qwen2.5-vl"), transformers.Qwen2VLImageProcessorPil()
+    steps = Preprocessing(family.steps(processor), int(processor.resample))
+    for image in (read_image(shared / "images/stripes.png"), picture(1, 1), picture(2500, 1251)):
+        batch = processor([image], do_rescale=False, do_normalize=False, return_tensors="pt")
+        ours, theirs = prepare(image, steps, 14), family.levels(processor, batch)
+        assert ours.grid == theirs.grid and np.array_equal(ours.pixels, theirs.pixels)
+
+
+def test_internvls_grids_are_transformers(monkeypatch):
+    monkeypatch.setattr("focus_runtime.preprocessing.resize", lambda _, size, __: size)
+    ties = [
+        (n * w, n * h) for w, h in [(1, 1), (2, 1), (5, 4), (7, 4)] for n in range(50, 1500, 50)
+    ]
+    for width, height in [*random_sizes(2000), *ties]:
+        columns, rows = get_optimal_tiled_canvas((height, width), (448, 448), 1, 12)
+        image = SimpleNamespace(width=width, height=height)
+        assert Grid(448, 1, 12).apply(image, 3) == (448 * columns, 448 * rows)

@@ -52,7 +52,7 @@ def select_with_kernel(importance, features, count, has_cls):
         buffers = [device.allocate(array.nbytes) for array in (importance, features, slots)]
         device.upload(buffers[0], importance)
         device.upload(buffers[1], features)
-        kernel.enqueue(*buffers, tiles=tiles, count=count, has_cls=has_cls)
+        kernel.enqueue(*buffers, shape=features.shape, count=count, has_cls=has_cls)
         device.download(slots, buffers[2])
         device.synchronize()
     return slots.tolist()
@@ -136,6 +136,13 @@ class TestEachPath:
         importance[0, ::7], features[1, ::3], features[1, 1] = np.nan, np.nan, np.inf
         for slots in select(importance, features, 20, False):
             assert len(slots) == 20 and min(slots) >= 0 and max(slots) < tokens
+
+
+def test_a_large_image_on_the_cpu_past_the_rank():
+    importance, features = problem(1, 6000, 160)
+    arguments = (importance**0.2, features, 2100, False)  # so flat that rounds end early
+    slots, expected = select_on_cpu(*arguments)[0], expected_slots(*arguments)[0]
+    assert slots[:150] == expected[:150] and set(slots) == set(expected)
 
 
 def test_the_largest_images_on_a_gpu(real_gpu):

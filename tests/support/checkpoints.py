@@ -40,10 +40,12 @@ def random_tensor(name, shape, random):
     """Logits get a deviation of 2, so attention is far from flat. Biases and norms all matter."""
     noise = torch.randn(shape, generator=random)
     if len(shape) == 1:
-        return 1 + 0.1 * noise if re.search(r"norm\d?\.weight", name) else 0.1 * noise
+        is_gain = re.search(r"(norm\d?|_before|_after|ln_q|mlp1\.0)\.weight|(ls|lambda_)\d$", name)
+        return 1 + 0.1 * noise if is_gain else 0.1 * noise
     if "position_embedding" in name:
         return 0.5 * noise
-    gain = 2**0.5 if re.search("[qk]_proj", name) else 0.5 if re.search("out_proj|fc2", name) else 1
+    is_output = re.search(r"out_proj|fc2|attn\.proj|projection_layer|down_proj", name)
+    gain = 2**0.5 if re.search("[qk]_proj|qkv", name) else 0.5 if is_output else 1
     return noise * gain / noise[0].numel() ** 0.5
 
 
@@ -125,17 +127,21 @@ def write_llava(folder, vision=TINY_CLIP, text=TINY_TEXT, scales=None, seed=0):
     return folder
 
 
-def add_llava_tokenizer(folder):
-    """A byte tokenizer, with LLaVA's special tokens and the shape of its chat template."""
+def byte_tokenizer(*special, **options):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {token: n for n, token in enumerate(["<unk>", "<s>", "</s>", *alphabet])}
     core = Tokenizer(models.BPE(vocabulary, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<s>", eos_token="</s>", add_bos_token=True
+    core.add_special_tokens(list(special))  # from 259
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", **options
     )
-    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+
+
+def add_llava_tokenizer(folder):
+    """A byte tokenizer, with LLaVA's special tokens and the shape of its chat template."""
+    tokenizer = byte_tokenizer("<image>", add_bos_token=True)
     transformers.LlavaProcessor(
         transformers.CLIPImageProcessorPil.from_pretrained(folder),
         tokenizer,

@@ -39,6 +39,7 @@ class FakeOnnxRuntime:
 class Session:
     def __init__(self, driver, path, settings):
         self.driver, self.stage, self.settings = driver, FakeStage(driver, path), settings
+        assert not (self.stage.has_loop and settings["enable_cuda_graph"] == "1")
         self.graphs = {}
 
     def disable_fallback(self):

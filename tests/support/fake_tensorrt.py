@@ -37,8 +37,10 @@ def _is(argument, annotation):
 
 def largest_sizes(shapes):
     if "tile_size" in shapes:
-        tokens = (shapes["tile_size"] // shapes["patch_size"]) ** 2
-        return {"tiles": shapes["max_batch"], "kept": tokens + shapes["has_cls"]}
+        any_size = shapes.get("any_size") or {}
+        patches = any_size.get("max_patches", (shapes["tile_size"] // shapes["patch_size"]) ** 2)
+        sizes = dict.fromkeys(("tokens", "kept", "keys"), patches + shapes["has_cls"])
+        return sizes | {"tiles": shapes["max_batch"], "windows": any_size.get("max_windows")}
     limits = {"batch": "max_batch", "length": "max_length", "rows": "max_block"}
     return {axis: shapes[key] for axis, key in limits.items()} | {
         "copies": 2,
@@ -165,6 +167,7 @@ class IExecutionContext(Double):
         if not self._has_memory or set(self._addresses) != {*stage.inputs, *stage.outputs}:
             return False
         assert self._warm or driver.capturing is None, "captured before a plain run"
+        assert driver.capturing is None or not stage.has_loop, "a loop cannot be captured"
         self._warm = True
 
         def run():

@@ -13,7 +13,7 @@ import onnx_ir as ir
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from focus_export.repository import Repository
+from focus_export.repository import Repository, loading
 from focus_passes import Streamed
 from focus_runtime import FocusError
 from focus_runtime.manifest import Positive, Source
@@ -92,7 +92,7 @@ class DecoderSource(Repository):
                 )
         self.mask_id, self.end_id = given.mask_token_id, given.eos_token_id
         self.context = given.max_sequence_length
-        with self.loading(self.model):
+        with loading(self.model):
             self.config: Any = LlamaConfig(
                 vocab_size=given.embedding_size or given.vocab_size,
                 hidden_size=given.d_model,

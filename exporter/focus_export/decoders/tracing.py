@@ -7,7 +7,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 import focus_passes as passes
 from focus_export.decoders.source import HEAD, DecoderSource
 from focus_export.tracing import to_onnx
-from focus_passes.mask_input import HIDDEN
+from focus_passes.editing import HIDDEN
 
 HEAD_ROWS = 16384  # the LM head is cut into parts, so that none has to be widened whole
 

@@ -1,5 +1,6 @@
 """Model families, one file each. A file is imported on use, as it brings in torch."""
 
+import re
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,9 @@ if TYPE_CHECKING:
 
 ENCODERS = {
     "llava": "llava-hf/llava-1.5-7b-hf",
+    "shikra": "shikras/shikra-7b-delta-v1",
+    "qwen2.5-vl": "Qwen/Qwen2.5-VL-7B-Instruct",
+    "internvl": "OpenGVLab/InternVL2_5-8B",
     "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
 }
 DECODERS = {
@@ -19,6 +23,7 @@ DECODERS = {
     "lumina": "Alpha-VLLM/Lumina-DiMOO",
 }
 DEFAULT_MODELS = ENCODERS | DECODERS
+ONNX = "onnx"  # stands as the family of a graph that someone else exported
 
 
 def get_family(name: str) -> "Family":
@@ -38,4 +43,5 @@ def model_types(name: str) -> tuple[str, ...]:
 def _family(name: str, choices: dict[str, str]) -> Any:
     if name not in choices:
         raise FocusError(f"There is no family {name!r}. Choose from {', '.join(choices)}.")
-    return import_module(f"{__name__}.{name}").FAMILY
+    module = re.sub(r"\W", "_", name)
+    return import_module(f"{__name__}.{module}").FAMILY

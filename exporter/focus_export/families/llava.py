@@ -1,4 +1,4 @@
-"""LLaVA-1.5 in transformers' layout: a CLIP tower and a two-layer projector."""
+"""LLaVA-1.5: a CLIP tower and a two-layer projector."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,35 +6,36 @@ from typing import Any
 from torch import Tensor
 from transformers import CLIPImageProcessorPil, LlavaImageProcessorPil
 
-from focus_export.families.base import Family
+from focus_export.families.base import Family, Geometry
+from focus_export.families.layout import Layout
+from focus_export.families.original_llava import OriginalLlava
+from focus_export.repository import Repository
 from focus_runtime import FocusError
-from focus_runtime.preprocessing import Cover, Pad, Step, Stretch
+from focus_runtime.preprocessing import Pad, Step
 
 
 class Llava(Family):
     name = "llava"
-    model_types = ("llava",)
+    model_types: tuple[str, ...] = ("llava", "llava_llama")
     parts = ("vision_tower", "multi_modal_projector")
     has_cls = True
 
-    def live_depth(self, config: Any) -> int:
-        if hasattr(config, "mm_vision_tower"):
+    def layout(self, repository: Repository, tower: str | None) -> Layout:
+        if "mm_vision_tower" in repository.settings:
+            return OriginalLlava(self, repository, tower)
+        return Layout(self, repository)
+
+    def geometry(self, config: Any) -> Geometry:
+        if (kind := config.vision_config.model_type) != "clip_vision_model":
             raise FocusError(
-                "This checkpoint is in LLaVA's original layout. Give --model its conversion for "
-                "transformers, such as llava-hf/llava-1.5-7b-hf."
+                f"The {self.name} family reads a CLIP tower, and this checkpoint has a {kind}."
             )
-        tower, layer = config.vision_config, config.vision_feature_layer
-        if tower.model_type != "clip_vision_model" or not isinstance(layer, int):
-            raise FocusError(
-                "The llava family reads one layer of a CLIP tower, as LLaVA-1.5 does. This "
-                f"checkpoint reads layer {layer} of a {tower.model_type}."
-            )
-        return int(layer % (tower.num_hidden_layers + 1))  # hidden state 0 precedes every layer
+        return super().geometry(config)
 
     def layers(self, model: Any) -> Sequence[Any]:
         return list(model.vision_tower.encoder.layers)
 
-    def embed(self, model: Any, pixel_values: Tensor) -> Tensor:
+    def embed(self, model: Any, pixel_values: Tensor, *grid: Tensor) -> Tensor:
         config = model.config
         states = model.vision_tower(pixel_values, output_hidden_states=True).hidden_states
         features = states[config.vision_feature_layer]
@@ -43,9 +44,6 @@ class Llava(Family):
         embeddings: Tensor = model.multi_modal_projector(features)
         return embeddings
 
-    def stock_features(self, model: Any, pixel_values: Tensor) -> Sequence[Tensor]:
-        return list(model.get_image_features(pixel_values, return_dict=True).pooler_output)
-
     def default_processor(self, config: Any) -> Any:
         side = config.vision_config.image_size
         return CLIPImageProcessorPil(
@@ -53,21 +51,13 @@ class Llava(Family):
         )
 
     def steps(self, processor: Any) -> tuple[Step, ...]:
-        size, crop = processor.size, processor.crop_size
-        steps: tuple[Step, ...] = ()
         if isinstance(processor, LlavaImageProcessorPil) and processor.do_pad:
-            red, green, blue = (int(255 * mean) for mean in processor.image_mean)
-            steps = (Pad((red, green, blue)),)
-        crop_side = crop.height if processor.do_center_crop and crop.height == crop.width else 0
-        if crop_side and (size.shortest_edge or 0) >= crop_side and not size.longest_edge:
-            return (*steps, Cover(size.shortest_edge, crop_side))
-        is_square = size.height and size.height == size.width
-        if is_square and (not processor.do_center_crop or crop_side == size.height):
-            return (*steps, Stretch(size.height))
-        raise FocusError(
-            "This checkpoint's image processor neither crops the centre nor resizes to a square, "
-            "so it is not LLaVA-1.5's. Check its preprocessor_config.json."
-        )
+            return Pad(self.padding(processor)), *super().steps(processor)
+        return super().steps(processor)
+
+    def padding(self, processor: Any) -> tuple[int, int, int]:
+        red, green, blue = (int(255 * mean) for mean in processor.image_mean)
+        return red, green, blue
 
 
 FAMILY = Llava()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from focus_export.decoders.image_tokenizer import ImageTokenizerModule
 from focus_export.families.llada import WithImages
-from focus_export.repository import Repository
+from focus_export.repository import Repository, loading
 from focus_export.templates import STAND_IN, text_parts
 from focus_runtime import FocusError
 from focus_runtime.decoding.prompt import Codes, Layout, Tokens
@@ -32,7 +32,7 @@ class Vq(ImageTokenizerModule):
         from diffusers import VQModel  # slow to import, and only this family needs it
 
         super().__init__()
-        with torch.device("meta"), files.loading(files.model):
+        with torch.device("meta"), loading(files.model):
             self.model: Any = VQModel.from_config(files.settings)
         del self.model.decoder, self.model.post_quant_conv
         self.stride = 2 ** (len(self.model.config.block_out_channels) - 1)

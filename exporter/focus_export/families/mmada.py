@@ -13,7 +13,7 @@ from transformers.models.chameleon.modeling_chameleon import ChameleonVQVAEEncod
 
 from focus_export.decoders.image_tokenizer import ImageTokenizerModule
 from focus_export.families.llada import WithImages
-from focus_export.repository import Repository
+from focus_export.repository import Repository, loading
 from focus_export.templates import chat_parts
 from focus_runtime import FocusError
 from focus_runtime.decoding.prompt import Codes, Layout, Tokens
@@ -47,7 +47,7 @@ class Magvit(ImageTokenizerModule):
             num_res_blocks=max(depths.values()),
             latent_channels=self.channels,
         )
-        with torch.device("meta"), files.loading(files.model):
+        with torch.device("meta"), loading(files.model):
             self.encoder: Any = ChameleonVQVAEEncoder(config)
             self.encoder.quant_conv = torch.nn.Conv2d(self.channels, self.channels, 1)
         for level in range(len(widths)):

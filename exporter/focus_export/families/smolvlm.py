@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import Idefics3ImageProcessorPil
 
 from focus_export.families.base import Family
+from focus_export.families.preparation import Inputs
 from focus_runtime.preprocessing import Align, Fit, Step, Stretch
 
 TILES_PER_SIDE = 4
@@ -24,7 +25,7 @@ class SmolVlm(Family):
     def layers(self, model: Any) -> Sequence[Any]:
         return list(model.vision_model.encoder.layers)
 
-    def embed(self, model: Any, pixel_values: Tensor) -> Tensor:
+    def embed(self, model: Any, pixel_values: Tensor, *grid: Tensor) -> Tensor:
         # Tiles are never padded, so positions are 0 to N-1. The tower's own forward derives them
         # from floats, which goes wrong in half precision.
         tower = model.vision_model
@@ -33,8 +34,8 @@ class SmolVlm(Family):
         embeddings: Tensor = model.connector(tower.post_layernorm(hidden.last_hidden_state))
         return embeddings
 
-    def stock_features(self, model: Any, pixel_values: Tensor) -> Sequence[Tensor]:
-        return list(model.get_image_features(pixel_values[None], return_dict=True).pooler_output)
+    def stock_features(self, model: Any, inputs: Inputs) -> Tensor:
+        return super().stock_features(model, {"pixel_values": inputs["pixel_values"][None]})
 
     def default_processor(self, config: Any) -> Any:
         side = config.vision_config.image_size

@@ -13,8 +13,9 @@ TensorShapes = dict[str, tuple[int, ...]]
 
 _TYPES: dict[str, type[np.generic]] = {
     "pixels": np.uint8,
-    **dict.fromkeys(("present", "answer"), np.bool_),
-    **dict.fromkeys(("slots", "codes", "ids", "next_ids", "rows", "next_rows", "counts"), np.int32),
+    **dict.fromkeys(("keep", "invert", "present", "answer"), np.bool_),
+    **dict.fromkeys(("slots", "keys", "grid", "windows"), np.int32),
+    **dict.fromkeys(("codes", "ids", "next_ids", "rows", "next_rows", "counts"), np.int32),
 }
 
 

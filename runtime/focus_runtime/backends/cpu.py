@@ -3,11 +3,13 @@
 import platform
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from focus_runtime.backends.encoder import EncoderBackend, Outputs
+from focus_runtime.backends.encoder import EncoderBackend
 from focus_runtime.backends.sessions import cpu_session
+from focus_runtime.backends.stages import Feeds
 from focus_runtime.folder import Folder
 from focus_runtime.manifest import SELECTION, EncoderManifest
 
@@ -22,19 +24,24 @@ class CpuBackend(EncoderBackend):
         super().__init__(folder.manifest, library, device, precision, max_batch=1)
         self._selection = cpu_session(folder.path / SELECTION)
 
-    def _run_batch(self, pixels: np.ndarray, count: int | None, outputs: Outputs) -> None:
-        features, importance = self._run_stage(0, {"pixels": pixels})
-        outputs.importance[...] = importance
+    def _run_batch(self, feeds: Feeds, count: int | None, wanted: dict[str, Any]) -> None:
+        tensors = feeds | self._outputs(0, feeds)
         if count is not None:
-            feeds = {
-                "importance": importance[0],
-                "features": features[0],
+            problem = {
+                "importance": tensors["importance"][0],
+                "features": tensors.get("stand_in", tensors["features"])[0],
                 "count": np.array([count]),
             }
-            outputs.slots[0] = self._selection.run(None, feeds)[0]
-        feeds = {"features": features, "slots": outputs.slots}
-        outputs.embeddings[...], outputs.total[...] = self._run_stage(1, feeds)
+            tensors["slots"] = self._selection.run(None, problem)[0][None]
+        tensors |= self._outputs(1, {"keys": tensors["slots"]} | tensors)
+        for name, array in wanted.items():
+            array[...] = tensors[name]
+
+    def _outputs(self, stage: int, tensors: Feeds) -> Feeds:
+        inputs, outputs = self.ports[stage]
+        results = self._run_stage(stage, {name: tensors[name] for name in inputs})
+        return dict(zip(outputs, results, strict=True))
 
     @abstractmethod
-    def _run_stage(self, stage: int, feeds: dict[str, np.ndarray]) -> Sequence[np.ndarray]:
+    def _run_stage(self, stage: int, feeds: Feeds) -> Sequence[np.ndarray]:
         """The stage's outputs in the graph's order. They last until its next run."""

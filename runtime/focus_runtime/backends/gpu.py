@@ -7,42 +7,17 @@ Nothing is copied or waited for in between.
 import math
 from abc import abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from focus_runtime.backends.base import TensorShapes, precision_as_written, tensor_type
-from focus_runtime.backends.encoder import EncoderBackend, Outputs
+from focus_runtime.backends.encoder import EncoderBackend
+from focus_runtime.backends.stages import Feeds, largest_shapes, tensor_shapes
 from focus_runtime.cuda.device import Device, Handle
 from focus_runtime.cuda.dlpack import DeviceArray
 from focus_runtime.cuda.dpp import DppKernel
-from focus_runtime.manifest import EncoderManifest, Shapes
-from focus_runtime.selection import kept_count
-
-INPUTS = (("pixels",), ("features", "slots"))
-OUTPUTS = (("features", "importance"), ("embeddings", "total"))
-
-
-def tensor_shapes(shapes: Shapes, tiles: int, kept: int) -> TensorShapes:
-    return {
-        "pixels": (tiles, shapes.tile_size, shapes.tile_size, 3),
-        "features": (tiles, shapes.tokens, shapes.width),
-        "importance": (tiles, shapes.tokens),
-        "slots": (tiles, kept),
-        "embeddings": (tiles, shapes.output_tokens, shapes.output_width),
-        "total": (tiles,),
-    }
-
-
-def profile(manifest: EncoderManifest, graph: str) -> list[TensorShapes]:
-    """The least, the usual and the largest shapes that an engine is built for."""
-    shapes = manifest.shapes
-    usual_kept = min(
-        kept_count(manifest.recipe.ratio, shapes.tokens) + shapes.has_cls, shapes.tokens
-    )
-    usual_tiles = min(manifest.most_tiles, shapes.max_batch)
-    limits = [(1, 1), (usual_tiles, usual_kept), (shapes.max_batch, shapes.tokens)]
-    names = INPUTS[manifest.graphs.index(graph)]
-    return [{name: tensor_shapes(shapes, *limit)[name] for name in names} for limit in limits]
+from focus_runtime.manifest import EncoderManifest
 
 
 class GpuBackend(EncoderBackend):
@@ -55,48 +30,56 @@ class GpuBackend(EncoderBackend):
         self._device = device
         self._buffers = {
             name: device.allocate(math.prod(shape) * np.dtype(tensor_type(name)).itemsize)
-            for name, shape in tensor_shapes(shapes, shapes.max_batch, shapes.tokens).items()
+            for name, shape in largest_shapes(shapes).items()
         }
         self._kernel = DppKernel(device, shapes.max_batch, shapes.tokens, shapes.width)
+        self._captures = shapes.any_size is None  # the others' graphs have loops
         self._last_run: object = None
         self._graph: Handle | None = None
 
     @abstractmethod
-    def _set_shapes(self, shapes: TensorShapes) -> None:
-        """Prepare both stages to run on the buffers with these shapes."""
+    def _bind(self, shapes: TensorShapes, buffers: dict[str, Handle]) -> None:
+        """Prepare both stages to run on these buffers with these shapes."""
 
     @abstractmethod
-    def _enqueue(self, select: Callable[[], None] | None, *, repeated: bool) -> None:
-        """Enqueue stage 1, `select` and stage 2. A `repeated` run is shaped like the one before."""
+    def _enqueue(self, select: Callable[[], None] | None, *, replay: bool) -> None:
+        """Enqueue stage 1, `select` and stage 2. To `replay`, the run before was shaped alike."""
 
-    def _run_batch(self, pixels: np.ndarray, count: int | None, outputs: Outputs) -> None:
-        device, buffers = self._device, self._buffers
-        tiles, kept = outputs.slots.shape
+    def _run_batch(self, feeds: Feeds, count: int | None, wanted: dict[str, Any]) -> None:
+        device, has_cls = self._device, self.shapes.has_cls
+        tiles, tokens = wanted["importance"].shape
+        kept = count + has_cls if count else feeds["slots"].shape[1]
+        keys = tokens if "keys" in feeds else kept
+        shapes = tensor_shapes(
+            self.shapes, tiles, tokens, kept, keys, len(feeds.get("windows", ()))
+        )
+        buffers = self._buffers | ({} if "keys" in feeds else {"keys": self._buffers["slots"]})
+        features = "stand_in" if "stand_in" in feeds else "features"
 
         def select() -> None:
             assert count is not None
-            tensors = (buffers["importance"], buffers["features"], buffers["slots"])
-            self._kernel.enqueue(*tensors, tiles=tiles, count=count, has_cls=self.shapes.has_cls)
+            tensors = (buffers["importance"], buffers[features], buffers["slots"])
+            self._kernel.enqueue(*tensors, shape=shapes[features], count=count, has_cls=has_cls)
 
+        run = (shapes, count, set(feeds))
         with device.current():
-            repeated = self._last_run == (tiles, kept, count)
+            repeated = self._last_run == run
             self._last_run = None  # a run that fails leaves nothing to repeat
             if not repeated:
                 self._graph = None
-                self._set_shapes(tensor_shapes(self.shapes, tiles, kept))
+                self._bind(shapes, buffers)
             try:
-                device.upload(buffers["pixels"], pixels)
-                if count is None:
-                    device.upload(buffers["slots"], outputs.slots)
-                self._enqueue(None if count is None else select, repeated=repeated)
-                for name, array in vars(outputs).items():
+                for name, array in feeds.items():
+                    device.upload(buffers[name], array)
+                self._enqueue(select if count else None, replay=repeated and self._captures)
+                for name, array in wanted.items():
                     if isinstance(array, DeviceArray):
                         device.copy(array.address, buffers[name], array.nbytes)
                     else:
                         device.download(array, buffers[name])
             finally:
                 device.synchronize()
-            self._last_run = (tiles, kept, count)
+            self._last_run = run
 
     def _replay(self, work: Callable[[], None]) -> None:
         """Run `work` as a CUDA graph. Only the newest is kept: a change of shape outdates it."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from focus_runtime.backends.base import Backend, TensorShapes, tensor_type
-from focus_runtime.backends.gpu import INPUTS, OUTPUTS, GpuBackend
+from focus_runtime.backends.gpu import GpuBackend
 from focus_runtime.backends.gpu_decoder import GpuDecoder
 from focus_runtime.backends.sessions import onnxruntime, session_options
 from focus_runtime.cuda.device import Device, Handle, find_gpu
@@ -31,25 +31,24 @@ class OnnxRuntimeCuda(GpuBackend):
         self._bindings: list[Any] = []  # assigned before what they depend on, so released first
         self._sessions: list[Any] = []
         super().__init__(folder.manifest, f"ONNX Runtime {onnxruntime().__version__}", device)
-        for name in STAGES:
-            exact = self.precision == "fp32"
-            self._sessions.append(_session(folder.path / name, device, exact=exact, captured=True))
+        options = {"exact": self.precision == "fp32", "captured": self._captures}
+        self._sessions += [_session(folder.path / name, device, **options) for name in STAGES]
         self._graphs_made = 0
         self._graph_id = NO_GRAPH
 
-    def _set_shapes(self, shapes: TensorShapes) -> None:
+    def _bind(self, shapes: TensorShapes, buffers: dict[str, Handle]) -> None:
         self._graph_id = NO_GRAPH
         self._bindings[:] = [
-            _binding(session, inputs, outputs, shapes, self._buffers)
-            for session, inputs, outputs in zip(self._sessions, INPUTS, OUTPUTS, strict=True)
+            _binding(session, *ports, shapes, buffers)
+            for session, ports in zip(self._sessions, self.ports, strict=True)
         ]
 
-    def _enqueue(self, select: Callable[[], None] | None, *, repeated: bool) -> None:
-        if repeated and self._graph_id == NO_GRAPH and self._graphs_made < MAX_GRAPHS:
+    def _enqueue(self, select: Callable[[], None] | None, *, replay: bool) -> None:
+        if replay and self._graph_id == NO_GRAPH and self._graphs_made < MAX_GRAPHS:
             self._graph_id = self._graphs_made = self._graphs_made + 1
         options = _run_options(self._graph_id)
         self._sessions[0].run_with_iobinding(self._bindings[0], options)
-        if select and repeated:
+        if select and replay:
             self._replay(select)
         elif select:
             select()

@@ -47,7 +47,8 @@ def check_bf16() -> None:
 def compile_graph(path: Path, *, bf16: bool) -> Any:
     """An inference request for one tile at a time."""
     model = openvino().Core().read_model(path)
-    model.reshape({port: [1, *list(port.partial_shape)[1:]] for port in model.inputs})
+    by_tile = [port for port in model.inputs if len(port.partial_shape) > 1]
+    model.reshape({port: [1, *list(port.partial_shape)[1:]] for port in by_tile})
     return _request(model, bf16=bf16)
 
 

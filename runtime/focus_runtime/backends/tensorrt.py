@@ -2,13 +2,13 @@
 
 import mmap
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from focus_runtime.backends.base import Backend, TensorShapes
-from focus_runtime.backends.gpu import INPUTS, OUTPUTS, GpuBackend
+from focus_runtime.backends.gpu import GpuBackend
 from focus_runtime.backends.gpu_decoder import GpuDecoder
-from focus_runtime.cuda.device import Device, Gpu, find_gpu
+from focus_runtime.cuda.device import Device, Gpu, Handle, find_gpu
 from focus_runtime.decoding import tensors
 from focus_runtime.errors import FocusError, UnavailableError
 from focus_runtime.folder import Folder
@@ -53,6 +53,19 @@ class Engines:
             self._configs.append(setting := config)
         return self.call(engine.create_execution_context, setting)
 
+    def bind(
+        self,
+        context: Any,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        shapes: TensorShapes,
+        buffers: dict[str, Handle],
+    ) -> None:
+        for name in inputs:
+            self.call(context.set_input_shape, name, shapes[name])
+        for name in (*inputs, *outputs):
+            self.call(context.set_tensor_address, name, int(buffers[name]))
+
     def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """TensorRT reports a failure by returning False or None."""
         result = method(*arguments)
@@ -68,21 +81,18 @@ class TensorRt(GpuBackend):
         self, folder: Folder[EncoderManifest], library: Library, build: Build, device: Device
     ) -> None:
         super().__init__(folder.manifest, str(library), device)
-        self._trt = trt = Engines(folder, library, build, device.gpu, captured=True)
+        self._trt = trt = Engines(folder, library, build, device.gpu, captured=self._captures)
         # The stages never overlap, so they share their scratch memory.
         size = max(engine.device_memory_size_v2 for engine in trt.engines)
         self._scratch = device.allocate(size)
-        for context, inputs, outputs in zip(trt.contexts, INPUTS, OUTPUTS, strict=True):
+        for context in trt.contexts:
             context.set_device_memory(int(self._scratch), size)
-            for name in (*inputs, *outputs):
-                trt.call(context.set_tensor_address, name, int(self._buffers[name]))
 
-    def _set_shapes(self, shapes: TensorShapes) -> None:
-        for context, inputs in zip(self._trt.contexts, INPUTS, strict=True):
-            for name in inputs:
-                self._trt.call(context.set_input_shape, name, shapes[name])
+    def _bind(self, shapes: TensorShapes, buffers: dict[str, Handle]) -> None:
+        for context, ports in zip(self._trt.contexts, self.ports, strict=True):
+            self._trt.bind(context, *ports, shapes, buffers)
 
-    def _enqueue(self, select: Callable[[], None] | None, *, repeated: bool) -> None:
+    def _enqueue(self, select: Callable[[], None] | None, *, replay: bool) -> None:
         stream, trt = int(self._device.stream), self._trt
 
         def work() -> None:
@@ -92,7 +102,7 @@ class TensorRt(GpuBackend):
             trt.call(trt.contexts[1].execute_async_v3, stream)
 
         # The first run after a change of shape does work that cannot be captured.
-        if repeated and (self._graph is not None or self._capturable(stream)):
+        if replay and (self._graph is not None or self._capturable(stream)):
             self._replay(work)
         else:
             work()
@@ -117,10 +127,8 @@ class TensorRtDecoder(GpuDecoder):
 
     def _bind(self, graph: str, shapes: TensorShapes) -> None:
         context = self._context(graph)
-        for name in tensors.INPUTS[graph]:
-            self._trt.call(context.set_input_shape, name, shapes[name])
-        for name in shapes:
-            self._trt.call(context.set_tensor_address, name, int(self._buffers[name]))
+        ports = tensors.INPUTS[graph], tensors.OUTPUTS[graph]
+        self._trt.bind(context, *ports, shapes, self._buffers)
         # For these shapes, not the profile's largest. The graphs never overlap, so they share it.
         size = context.update_device_memory_size_for_shapes()
         context.set_device_memory(int(self._reserve("scratch", size)), size)

@@ -94,7 +94,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) prepare(Selection s, int)
 
   if (lane == 0) {
     s.residuals[row] = scale > 0.0f && weight_of(s, tile, token) > 0.0f ? 1.0f : 0.0f;
-    if (s.bests) s.bests[row] = 0;
+    s.bests[row] = 0;
     if (token == 0) s.picked[tile] = 0;
   }
 }

@@ -8,12 +8,14 @@ from focus_runtime import cache
 from focus_runtime.backends.base import require
 from focus_runtime.cuda.device import BINDINGS, Device, Handle, checked
 from focus_runtime.errors import UnavailableError
+from focus_runtime.preprocessing import round_up
 
 SOURCE = Path(__file__).with_suffix(".cu")
 KERNELS = ("prepare", "multiply", "pick_panel_32", "pick_panel_16", "pick_streaming", "finish")
 
 # These mirror the constants of dpp.cu.
 THREADS, WARPS, BLOCK_SIDE, SLAB = 256, 8, 64, 16
+MAX_PANEL_TOKENS = 2048
 MAX_STREAMING_BLOCKS = 1024
 
 
@@ -51,22 +53,23 @@ def compile_kernels(capability: int) -> bytes:
 
 
 class DppKernel:
-    """Selection for up to `max_tiles` tiles of one size. All its memory is allocated here."""
+    """Selection for features up to `[tiles, tokens, width]`. All its memory is allocated here."""
 
-    def __init__(self, device: Device, max_tiles: int, tokens: int, width: int) -> None:
+    def __init__(self, device: Device, tiles: int, tokens: int, width: int) -> None:
         self._device = device
         self._module = device.load_module(compile_kernels(device.gpu.capability))
         self._kernels = {name: device.kernel(self._module, name) for name in KERNELS}
-        self._tokens, self._width = tokens, width
-        self._padded_tokens = padded = -(-tokens // BLOCK_SIDE) * BLOCK_SIDE
-        self._padded_width = -(-width // SLAB) * SLAB
-        self._panel = 32 if padded <= 1024 else 16 if padded <= 2048 else 0
-        words = {"unit": padded * self._padded_width, "residuals": padded, "picked": 1}
-        if self._panel:
-            words |= {"similarity": padded * padded, "factor": padded * self._panel}
-        else:
-            words |= {"bests": 2 * padded}
-        self._workspace = {name: device.allocate(4 * max_tiles * n) for name, n in words.items()}
+        padded = round_up(tokens, BLOCK_SIDE)
+        in_panels = min(padded, MAX_PANEL_TOKENS)
+        words = {
+            "unit": padded * round_up(width, SLAB),
+            "residuals": padded,
+            "picked": 1,
+            "similarity": in_panels * in_panels,
+            "factor": in_panels * 32,
+            "bests": 2 * padded,
+        }
+        self._workspace = {name: device.allocate(4 * tiles * n) for name, n in words.items()}
 
     def enqueue(
         self,
@@ -74,10 +77,13 @@ class DppKernel:
         features: Handle,
         slots: Handle,
         *,
-        tiles: int,
+        shape: tuple[int, ...],
         count: int,
         has_cls: bool,
     ) -> None:
+        """`shape` is that of `features`."""
+        tiles, tokens, width = shape
+        padded = round_up(tokens, BLOCK_SIDE)
         buffers = {
             "importance": importance,
             "features": features,
@@ -86,28 +92,29 @@ class DppKernel:
         }
         selection = _Selection(
             **{name: int(buffer) for name, buffer in buffers.items()},
-            tokens=self._tokens,
-            width=self._width,
+            tokens=tokens,
+            width=width,
             count=count,
             slot_count=count + has_cls,
-            padded_tokens=self._padded_tokens,
-            padded_width=self._padded_width,
-            panel=self._panel,
+            padded_tokens=padded,
+            padded_width=round_up(width, SLAB),
+            panel=32 if padded <= 1024 else 16 if padded <= MAX_PANEL_TOKENS else 0,
         )
-        for name, blocks, threads, step in self._launches(count):
+        for name, blocks, threads, step in _launches(selection):
             kernel = self._kernels[name]
             self._device.launch(kernel, (blocks, tiles), threads, selection, ctypes.c_int(step))
 
-    def _launches(self, count: int) -> Iterator[tuple[str, int, int, int]]:
-        padded, panel = self._padded_tokens, self._panel
-        steps = min(count, self._width)  # the similarity's rank: after that, all tokens are spent
-        yield "prepare", padded // WARPS, THREADS, 0
-        if panel:
-            side = padded // BLOCK_SIDE
-            for step in range(0, steps, panel):
-                yield "multiply", side * (side + 1) // 2, THREADS, step
-                yield f"pick_panel_{panel}", 1, padded * panel // 32, step
-        else:
-            for step in range(steps + 1):  # each launch records the winner of the one before
-                yield "pick_streaming", min(padded // WARPS, MAX_STREAMING_BLOCKS), THREADS, step
-        yield "finish", -(-self._tokens // THREADS), THREADS, 0
+
+def _launches(selection: _Selection) -> Iterator[tuple[str, int, int, int]]:
+    padded, panel = selection.padded_tokens, selection.panel
+    steps = min(selection.count, selection.width)  # the similarity's rank: then all are spent
+    yield "prepare", padded // WARPS, THREADS, 0
+    if panel:
+        side = padded // BLOCK_SIDE
+        for step in range(0, steps, panel):
+            yield "multiply", side * (side + 1) // 2, THREADS, step
+            yield f"pick_panel_{panel}", 1, padded * panel // 32, step
+    else:
+        for step in range(steps + 1):  # each launch records the winner of the one before
+            yield "pick_streaming", min(padded // WARPS, MAX_STREAMING_BLOCKS), THREADS, step
+    yield "finish", -(-selection.tokens // THREADS), THREADS, 0

@@ -1,0 +1,53 @@
+"""InternVL2.5: InternViT on a grid of tiles and a thumbnail, a pixel shuffle and a projector."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from transformers import GotOcr2ImageProcessorPil
+from transformers.utils.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+
+from focus_export.families.base import Family
+from focus_export.families.layout import Layout
+from focus_export.families.original_internvl import OriginalInternVl
+from focus_export.repository import Repository
+from focus_runtime.preprocessing import Grid, Step
+
+
+class Converted(Layout):
+    def image_processor(self) -> Any:
+        processor = super().image_processor()
+        processor.crop_to_patches = True  # InternVLProcessor asks for it, whatever the file says
+        return processor
+
+
+class InternVl(Family):
+    name = "internvl"
+    model_types = ("internvl", "internvl_chat")
+    parts = ("vision_tower", "multi_modal_projector")
+    has_cls = True
+
+    def layout(self, repository: Repository, tower: str | None) -> Layout:
+        is_original = repository.settings["model_type"] == "internvl_chat"
+        return (OriginalInternVl if is_original else Converted)(self, repository)
+
+    def layers(self, model: Any) -> Sequence[Any]:
+        return list(model.vision_tower.encoder.layer)
+
+    def default_processor(self, config: Any) -> Any:
+        height, width = config.vision_config.image_size
+        return GotOcr2ImageProcessorPil(
+            size={"height": height, "width": width},
+            crop_to_patches=True,
+            image_mean=IMAGENET_DEFAULT_MEAN,
+            image_std=IMAGENET_DEFAULT_STD,
+        )
+
+    def limit_tiles(self, processor: Any, max_tiles: int) -> None:
+        processor.max_patches = min(processor.max_patches, max(max_tiles - 1, 1))
+        processor.min_patches = min(processor.min_patches, processor.max_patches)
+
+    def steps(self, processor: Any) -> tuple[Step, ...]:
+        return (Grid(processor.size.height, processor.min_patches, processor.max_patches),)
+
+
+FAMILY = InternVl()
