@@ -3,48 +3,35 @@
 Half precision is emulated: the GPU graphs run on the CPU, and every node's result is rounded.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
 from benchmarks.common import ENCODERS, export, parser, row
-from focus_export.checkpoint import Checkpoint
 from focus_export.expectations import Expectations, read_samples
+from focus_export.opening import source_of
 from focus_export.verify import compare
 from focus_runtime import Encoder, load
-from focus_runtime.backends.cpu import CpuBackend
+from focus_runtime.backends.openvino import cpu_has_bf16
 from focus_runtime.comparison import bounds
-from focus_runtime.folder import open_folder
-from focus_runtime.manifest import STAGES
-from tests.support.half import rounding_session
+from tests.support.half import in_true_half
 
-CASES = {"llava": [(1, 16)], "smolvlm": [(1, 16), (17, 4)]}  # (--max-tiles, photos)
-
-
-class Emulated(CpuBackend):
-    name = "emulated"
-
-    def __init__(self, path: Path) -> None:
-        folder = open_folder(path)
-        super().__init__(folder, "GPU graphs", folder.manifest.precision, "emulated")
-        self.stages = [rounding_session(path / name) for name in STAGES]
-
-    def _run_stage(self, stage: int, feeds: dict[str, np.ndarray]) -> Sequence[np.ndarray]:
-        return self.stages[stage].run(None, feeds)
+CASES = {  # (--max-tiles, photos, whether also on ONNX Runtime and in half precision)
+    "llava": [(1, 4, True)],
+    "shikra": [(1, 4, False)],
+    "qwen2.5-vl": [(1, 2, True)],
+    "internvl": [(13, 1, False)],
+    "smolvlm": [(1, 16, True), (17, 2, False)],
+}
 
 
 def engines(family: str, work: Path, tiles: list[str], *, every_kind: bool) -> Iterator[Encoder]:
-    exact = export(family, work, *tiles, "--target", "cpu", "--precision", "fp32")[0]
-    yield load(exact, "openvino")
-    default = load(export(family, work, *tiles, "--target", "cpu")[0], "openvino")
-    if default.backend.precision != "fp32":
-        yield default
-    if every_kind:
-        yield load(exact, "onnxruntime")
-        for precision in ("fp16", "bf16"):
-            path = export(family, work, *tiles, "--target", "tensorrt", "--precision", precision)[0]
-            yield Encoder(open_folder(path).manifest, Emulated(path))
+    folder = export(family, work, *tiles, "--target", "cpu", "--no-verify")[0]
+    yield load(folder, "openvino")  # in bf16, where the CPU has it
+    if every_kind or cpu_has_bf16():
+        yield load(folder, "onnxruntime")
+    for precision in ("fp16", "bf16") if every_kind else ():
+        options = ["--target", "tensorrt", "--precision", precision, "--no-verify"]
+        yield in_true_half(export(family, work, *tiles, *options)[0])
 
 
 def main() -> None:
@@ -52,16 +39,16 @@ def main() -> None:
     photos = sorted(arguments.photos.glob("*.jpg"))
     row("case", "backend", "tiles", "agreement", "one mask", "ratio 0", "pixels", "within bounds")
     for family in arguments.family or ENCODERS:
-        for max_tiles, count in CASES[family]:
+        for max_tiles, count, every_kind in CASES[family]:
             expectations = None
             options = ["--max-tiles", str(max_tiles)]
-            for engine in engines(family, arguments.work, options, every_kind=max_tiles == 1):
+            for engine in engines(family, arguments.work, options, every_kind=every_kind):
                 if expectations is None:
-                    checkpoint = Checkpoint.of(engine.manifest, None)
+                    source = source_of(engine.manifest, None)
                     expectations = Expectations(
-                        checkpoint.family,
-                        checkpoint.load_encoder()[0],
-                        checkpoint.image_processor(max_tiles),
+                        source,
+                        source.load(),
+                        source.image_processor(max_tiles),
                         engine.manifest.recipe,
                         read_samples(photos[:count], every_tile=True),
                     )
@@ -78,6 +65,7 @@ def main() -> None:
                     report.passed
                     and report.agreement >= bounds(engine.backend.precision).agreement,
                 )
+                del engine
 
 
 if __name__ == "__main__":

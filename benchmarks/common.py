@@ -1,6 +1,7 @@
 """What the benchmarks share: full-size models, exports in a process of their own, and photos."""
 
 import argparse
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -13,10 +14,18 @@ from typing import Any
 import numpy as np
 
 from focus_export.families import ENCODERS
+from tests.support import layouts
 from tests.support.checkpoints import CLIP_L_336, VICUNA_7B, write_llava
 from tests.support.decoders import MAGVIT, MMADA_8B, write_mmada
 
 Contender = Callable[[Any], object]
+
+RANDOM = {
+    "llava": (write_llava, CLIP_L_336, VICUNA_7B),
+    "shikra": (layouts.write_original, "shikra", CLIP_L_336 | {"image_size": 224}, 4096),
+    "qwen2.5-vl": (layouts.write_qwen, layouts.QWEN_7B, 3584),
+    "internvl": (layouts.write_internvl, layouts.INTERN_300M, 4096),
+}
 
 
 def parser(description: str, *, families: bool = True) -> argparse.ArgumentParser:
@@ -29,13 +38,20 @@ def parser(description: str, *, families: bool = True) -> argparse.ArgumentParse
 
 
 def model(family: str, work: Path) -> str:
-    """SmolVLM's real weights, or seeded random ones in LLaVA-1.5-7B's size and layout."""
+    """SmolVLM's real weights, or seeded random ones in the default checkpoint's size and layout."""
     if family == "smolvlm":
         return ENCODERS[family]
-    folder = work / "llava-1.5-7b-random"
+    folder = (work / f"{family}-random").absolute()
     if not folder.exists():
-        write_llava(folder, CLIP_L_336, VICUNA_7B)
+        write, *sizes = RANDOM[family]
+        apart(write, folder, *sizes)
     return str(folder)
+
+
+def apart(function: Callable[..., Any], *arguments: object) -> Any:
+    """Call it in a process of its own, or its peak memory would count as the next command's."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def export(family: str, work: Path, *options: str) -> tuple[Path, float, float]:
@@ -59,8 +75,7 @@ def random_mmada(layers: int, work: Path) -> dict[str, str]:
     """MMaDA-8B's width, vocabulary and shards, with MAGVIT-v2 at its size. Weights are random."""
     root = work / f"mmada-{layers}-layers"
     if not root.exists():
-        with ProcessPoolExecutor(1) as pool:  # or its peak would count as the next command's
-            pool.submit(write_mmada, root, MMADA_8B | {"n_layers": layers}, MAGVIT).result()
+        apart(write_mmada, root, MMADA_8B | {"n_layers": layers}, MAGVIT)
     return {"model": str(root / "mmada"), "image_tokenizer": str(root / "magvit")}
 
 

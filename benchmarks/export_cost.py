@@ -12,7 +12,7 @@ def seconds(setup: str, statement: str) -> float:
     """The median over fresh processes."""
     code = f"import time; {setup}; t = time.perf_counter(); {statement}"
     command = [sys.executable, "-c", f"{code}; print(time.perf_counter() - t)"]
-    return statistics.median(float(subprocess.check_output(command)) for _ in range(5))
+    return statistics.median(float(subprocess.check_output(command)) for _ in range(3))
 
 
 def main() -> None:

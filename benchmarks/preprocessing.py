@@ -6,8 +6,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from benchmarks.common import ENCODERS, model, parser, row
-from benchmarks.speed import race
+from benchmarks.common import ENCODERS, model, parser, race, row
 from focus_export.checkpoint import Checkpoint
 from focus_export.families import get_family
 from focus_runtime.images import read_image
@@ -17,8 +16,9 @@ SIZES = [(160, 120), (640, 480), (6000, 4000)]
 
 
 def time_both(checkpoint: Checkpoint, photo: Path) -> list[float]:
-    processor, side = checkpoint.image_processor(None), checkpoint.config.vision_config.image_size
-    steps = Preprocessing(checkpoint.family.steps(processor), int(processor.resample))
+    processor, geometry = checkpoint.image_processor(), checkpoint.geometry
+    steps = checkpoint.preprocessing(processor)
+    side = geometry.patch_size if geometry.window else geometry.tile_size
     contenders = {
         "ours": lambda path: prepare(read_image(path), steps, side),
         "transformers": lambda path: processor(images=[Image.open(path)]),

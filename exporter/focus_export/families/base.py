@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,7 +54,7 @@ class Family(Preparation, ABC):
         tower = config.vision_config
         depth = tower.num_hidden_layers
         # Some configs give each as a pair.
-        side, patch = (int(torch.tensor(x).max()) for x in (tower.image_size, tower.patch_size))
+        side, patch = (int(np.max(x)) for x in (tower.image_size, tower.patch_size))
         # Hidden state 0 precedes every layer.
         last = getattr(config, "vision_feature_layer", -1)
         if not isinstance(last, int):
