@@ -10,7 +10,7 @@ from benchmarks.common import ENCODERS, model, parser, race, row
 from focus_export.checkpoint import Checkpoint
 from focus_export.families import get_family
 from focus_runtime.images import read_image
-from focus_runtime.preprocessing import Preprocessing, prepare
+from focus_runtime.preprocessing import prepare
 
 SIZES = [(160, 120), (640, 480), (6000, 4000)]
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import onnx_ir as ir
 import torch
@@ -55,7 +56,8 @@ class OnnxFile(EncoderSource):
         self.options = pixels | where | ({"output": output} if output else {})
 
         if not isinstance(side, int):
-            side = self.preparation.steps(self._processor)[-1].unit
+            with loading("the image processor's size"):
+                side = msgspec.convert(self.preparation.steps(self._processor)[-1].unit, int)
         with refusing(self.model):
             with loading(self.path):
                 self.fingerprint = fingerprint(_weights(self.graph))

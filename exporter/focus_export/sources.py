@@ -43,11 +43,7 @@ class Loaded(ABC):
 
     def graph(self, processor: Any) -> ir.Model:
         """The trace, taking uint8 `pixels`."""
-        rescale = processor.rescale_factor if processor.do_rescale else 1.0
-        mean, std = (
-            (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
-        )
-        take_pixels(graph := self.trace(), np.divide(mean, rescale), np.divide(rescale, std))
+        take_pixels(graph := self.trace(), *_normalisation(processor))
         return graph
 
 
@@ -68,6 +64,18 @@ class EncoderSource(ABC):
 
     def image_processor(self, max_tiles: int | None = None, max_pixels: int | None = None) -> Any:
         processor = self.own_processor()
+        try:
+            with np.errstate(all="ignore"):
+                sound = all(
+                    x.size in (1, 3) and np.isfinite(x).all() for x in _normalisation(processor)
+                )
+        except (TypeError, ValueError):
+            sound = False
+        if not sound:
+            raise FocusError(
+                f"The image processor of {self.model} has no usable image_mean, image_std or "
+                "rescale_factor. Check its preprocessor_config.json."
+            )
         if max_tiles is not None:
             self.preparation.limit_tiles(processor, max_tiles)
         if max_pixels is not None:
@@ -120,6 +128,13 @@ class EncoderSource(ABC):
             registers=geometry.registers,
             any_size=any_size,
         )
+
+
+def _normalisation(processor: Any) -> tuple[np.ndarray, np.ndarray]:
+    """What to subtract from a level of 255, and then to multiply it by."""
+    rescale = processor.rescale_factor if processor.do_rescale else 1.0
+    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
+    return np.array(mean, float) / rescale, rescale / np.array(std, float)
 
 
 @contextmanager

@@ -134,6 +134,14 @@ def test_an_image_processor_that_does_not_fit_is_refused(run, side):
     assert status == 1 and "112 px tiles" in err
 
 
+@pytest.mark.parametrize("std", [[0.5, 0, 0.5], [0.5, None, 0.5], ["n/a"] * 3, [0.5, 0.5]])
+def test_a_normalisation_that_is_no_number_is_refused(run, std):
+    path = checkpoints.write_llava(Path("model")) / "preprocessor_config.json"
+    checkpoints.write_json(path, json.loads(path.read_text()) | {"image_std": std})
+    status, _, err = run("llava", "--model", "model", "--out", "engine", *LAYERS)
+    assert status == 1 and "no usable image_mean, image_std" in err
+
+
 def test_a_selection_that_hangs_on_rounding_is_reported_and_not_judged(run, exported, monkeypatch):
     monkeypatch.setitem(expectations.ROUNDING, "full", 0.5)
     status, out, _ = run("verify", exported("llava"), "a.png")
