@@ -128,7 +128,7 @@ def replace(graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
 
 
 def name_uniquely(graph: ir.Graph) -> None:
-    """Each graph numbers its own nodes and values, but a Loop's body may not reuse an outer name."""
+    """Each graph numbers its own nodes, but a Loop's body may not reuse an outer name."""
     for number, node in enumerate(graph.all_nodes()):
         node.name = f"{node.op_type}_{number}"
         for index, value in enumerate(node.outputs):
