@@ -1,5 +1,6 @@
 """Hand an engine's embeddings to the checkpoint's own language model."""
 
+import inspect
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -143,7 +144,10 @@ def _processor(checkpoint: Checkpoint, manifest: EncoderManifest) -> Any:
 
 
 def _without_video(kind: Any) -> Any:
-    """transformers' video processors need torchvision, which nothing else here does."""
+    """Leaves out an optional video processor: it needs torchvision, and nothing else here does."""
+    video = inspect.signature(kind.__init__).parameters.get("video_processor")
+    if video is None or video.default is not None:
+        return kind
     parts = [part for part in kind.get_attributes() if part != "video_processor"]
 
     def initialise(self: Any, *given: Any, **options: Any) -> None:
