@@ -28,24 +28,26 @@ NEAR_MISSES = ("MatMul", "Softmax", "Einsum", "Attention", "MultiHeadAttention")
 def recognize_attention(model: ir.Model) -> None:
     """Requires `fix_shapes`. Ensures `[tiles, heads, tokens, size]` operands, and no empty mask."""
     graph = model.graph
+    found = Counter(f"{n.domain} {n.op_type}".strip() for n in graph if n.op_type in NEAR_MISSES)
     tiles = dims(graph.inputs[0])[0]
     for node in list(graph):
         if node.op_type == "MatMul":
             _from_products(graph, node, tiles)
         elif (node.domain, node.op_type) == ("", "Attention"):
             _from_operator(graph, node)
-    if not any((node.domain, node.op_type) == ("", "Attention") for node in graph):
-        found = Counter(
-            f"{n.domain} {n.op_type}".strip() for n in graph if n.op_type in NEAR_MISSES
-        )
+    finish(model)
+    recognized = sum((node.domain, node.op_type) == ("", "Attention") for node in graph)
+    # A layer that was missed would shift the numbers of those after it.
+    shapes = (dims(node.outputs[0]) for node in graph if node.op_type == "Softmax")
+    if not recognized or any(len(shape) > 2 and shape[-1] == shape[-2] for shape in shapes):
         listed = ", ".join(f"{count} {name}" for name, count in found.items()) or "none of these"
         raise PassError(
             "recognize_attention",
-            "no attention was found. Looked for ONNX's own Attention operator, and for MatMul of "
-            "queries and keys, Softmax over the last axis, then MatMul with values, with only "
-            f"scaling, a mask or casts between them. The graph has {listed}",
+            f"attention was found in {f'only {recognized} layers' if recognized else 'no layer'}. "
+            "Looked for ONNX's own Attention operator, and for MatMul of queries and keys, Softmax "
+            "over the last axis, then MatMul with values, with only scaling, a mask or casts "
+            f"between them. The graph has {listed}",
         )
-    finish(model)
 
 
 def _from_products(graph: ir.Graph, mixing: ir.Node, tiles: int) -> None:

@@ -148,6 +148,17 @@ def without_attention(folder):
     return saved(torch.nn.Sequential(*layers), folder)
 
 
+def with_one_odd_layer(folder):
+    """Its logits are capped."""
+    model = onnx.load(path := saved(vit("eager"), folder))
+    index, softmax = next(x for x in enumerate(model.graph.node) if x[1].op_type == "Softmax")
+    capping = onnx.helper.make_node("Tanh", [softmax.input[0]], ["capped"])
+    softmax.input[0] = "capped"
+    model.graph.node.insert(index, capping)
+    onnx.save(model, path)
+    return path
+
+
 def damaged(folder):
     path = saved(vit(), folder)
     path.write_bytes(path.read_bytes()[:5000])
@@ -168,6 +179,7 @@ def without_its_weights(folder):
         (without_attention, "Looked for ONNX's own Attention operator, and for MatMul"),
         (lambda folder: saved(TorchLayers(norm_first=False).eval(), folder), "pre-norm"),
         (lambda folder: saved(torch.nn.ReLU(), folder, torch.zeros(1, 9)), "has one input, fp32"),
+        (with_one_odd_layer, "found in only 2 layers"),
         (damaged, "Cannot load"),
         (without_its_weights, "given/w"),
         (lambda folder: folder, "is not a file"),
