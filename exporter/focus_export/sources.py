@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import msgspec
@@ -64,18 +64,7 @@ class EncoderSource(ABC):
 
     def image_processor(self, max_tiles: int | None = None, max_pixels: int | None = None) -> Any:
         processor = self.own_processor()
-        try:
-            with np.errstate(all="ignore"):
-                sound = all(
-                    x.size in (1, 3) and np.isfinite(x).all() for x in _normalisation(processor)
-                )
-        except (TypeError, ValueError):
-            sound = False
-        if not sound:
-            raise FocusError(
-                f"The image processor of {self.model} has no usable image_mean, image_std or "
-                "rescale_factor. Check its preprocessor_config.json."
-            )
+        _normalisation(processor)  # a fault is refused before any weights are fetched
         if max_tiles is not None:
             self.preparation.limit_tiles(processor, max_tiles)
         if max_pixels is not None:
@@ -101,28 +90,16 @@ class EncoderSource(ABC):
         self, graph: ir.Model, preprocessing: Preprocessing, max_batch: int | None = None
     ) -> Shapes:
         geometry, last = self.geometry, preprocessing.steps[-1]
-        tiles, (_, output_tokens, output_width) = (
-            dims(graph.graph.inputs[0])[0],
-            dims(graph.graph.outputs[0]),
-        )
-        any_size = None
-        if isinstance(last, Area):
-            grids = [
-                (w // geometry.patch_size, h // geometry.patch_size)
-                for w, h in last.largest_sizes()
-            ]
-            windows = max(window_count(grid, geometry.window) for grid in grids)
-            any_size, output_tokens = (
-                AnySize(geometry.window, max(map(math.prod, grids)), windows),
-                1,
-            )
+        tiles = dims(graph.graph.inputs[0])[0]
+        _, output_tokens, output_width = dims(graph.graph.outputs[0])
+        any_size = _any_size(last, geometry) if isinstance(last, Area) else None
         usual_batch = max(preprocessing.most_tiles(geometry.tile_size), DEFAULT_BATCH)
         return Shapes(
             tile_size=geometry.tile_size,
             patch_size=geometry.patch_size,
             has_cls=geometry.has_cls,
             width=geometry.width,
-            output_tokens=output_tokens,
+            output_tokens=1 if any_size else output_tokens,
             output_width=output_width,
             max_batch=1 if tiles == 1 else max_batch or usual_batch,
             registers=geometry.registers,
@@ -134,7 +111,20 @@ def _normalisation(processor: Any) -> tuple[np.ndarray, np.ndarray]:
     """What to subtract from a level of 255, and then to multiply it by."""
     rescale = processor.rescale_factor if processor.do_rescale else 1.0
     mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
-    return np.array(mean, float) / rescale, rescale / np.array(std, float)
+    with suppress(TypeError, ValueError), np.errstate(all="ignore"):
+        terms = np.array(mean, float) / rescale, rescale / np.array(std, float)
+        if all(term.size in (1, 3) and np.isfinite(term).all() for term in terms):
+            return terms
+    raise FocusError(
+        "The image processor has no usable image_mean, image_std or rescale_factor. Check its "
+        "preprocessor_config.json."
+    )
+
+
+def _any_size(area: Area, geometry: Geometry) -> AnySize:
+    patch, window = geometry.patch_size, geometry.window
+    grids = [(height // patch, width // patch) for width, height in area.largest_sizes()]
+    return AnySize(window, max(map(math.prod, grids)), max(window_count(x, window) for x in grids))
 
 
 @contextmanager

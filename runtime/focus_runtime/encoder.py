@@ -95,7 +95,7 @@ class Encoder:
             if keep is not None:
                 shapes = self.manifest.shapes
                 shape = len(prepared.pixels), shapes.tokens_for(prepared.grid)
-                masks.append(checked_keep(mask, shape, has_cls=shapes.has_cls))
+                masks.append(checked_keep(mask, shape, name_of(image), has_cls=shapes.has_cls))
             if tiles >= self.backend.max_batch:
                 yield from self._encode_batch(batch, masking, masks, on_device)
                 batch, masks, tiles = [], [], 0

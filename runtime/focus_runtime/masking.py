@@ -85,12 +85,12 @@ def masking_for(
     return masking
 
 
-def checked_keep(keep: object, shape: tuple[int, int], *, has_cls: bool) -> np.ndarray:
+def checked_keep(keep: object, shape: tuple[int, int], image: str, *, has_cls: bool) -> np.ndarray:
     """A caller's mask as `[tiles, tokens]`, with CLS kept."""
     given = np.asarray(keep)
     if given.dtype != bool or given.shape not in (shape, shape[1:]):
         raise FocusError(
-            f"For this image, keep is bool {list(shape)}, or [{shape[1]}] for every tile alike. "
+            f"For {image}, keep is bool {list(shape)}, or [{shape[1]}] for every tile alike. "
             f"This one is {given.dtype} {list(given.shape)}."
         )
     mask = np.broadcast_to(given, shape).copy()
