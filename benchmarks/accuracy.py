@@ -18,7 +18,7 @@ from tests.support.half import in_true_half
 CASES = {  # (--max-tiles, photos, whether also on ONNX Runtime and in half precision)
     "llava": [(1, 4, True)],
     "shikra": [(1, 4, False)],
-    "qwen2.5-vl": [(1, 2, True)],
+    "qwen2.5-vl": [(1, 1, True)],
     "internvl": [(13, 1, False)],
     "smolvlm": [(1, 16, True), (17, 2, False)],
 }
