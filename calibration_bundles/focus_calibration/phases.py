@@ -1,5 +1,6 @@
 """Find the focus phase in an encoder's concentration curve. docs/analyze.md states the rule."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,11 +29,24 @@ def concentration(attention: np.ndarray) -> np.ndarray:
 
 
 def find_phases(curve: np.ndarray) -> Phases | None:
+    spans = list(_spans(curve))
+    if not spans:
+        return None
+    # A slow onset would use up the phase before the curve has peaked.
+    peaked = (x for x in spans if curve[x.start : x.stop + 1].argmax() < len(x))
+    span, last = next(peaked, spans[0]), len(curve) - 1
+    source = (span.start - max(round(SOURCE * len(curve)), 1), span.start - 1)
+    after = (span.stop, last) if span.stop <= last else None
+    return Phases((0, span.start - 1), (span.start, span.stop - 1), after, source)
+
+
+def _spans(curve: np.ndarray) -> Iterator[range]:
+    """The phase that each clear rise would start."""
     depth = len(curve)
     shortest, longest = (max(round(share * depth), 1) for share in (SHARP, PLATEAU))
     early = max(-(-depth // 4), 3)  # layers, which give the baseline
     if early + shortest > depth:
-        return None
+        return
     level = _without_spikes(curve)
     rises = np.diff(level, prepend=level[0])
     baseline = rises[2:early]  # layer 0 is often high, and its fall is no variation
@@ -45,11 +59,7 @@ def find_phases(curve: np.ndarray) -> Phases | None:
             end = start + shortest
             while end < min(start + longest, depth) and level[end] >= before + height / 2:
                 end += 1
-            source = (start - max(round(SOURCE * depth), 1), start - 1)
-            return Phases(
-                (0, start - 1), (start, end - 1), (end, depth - 1) if end < depth else None, source
-            )
-    return None
+            yield range(start, end)
 
 
 def _without_spikes(curve: np.ndarray) -> np.ndarray:

@@ -33,6 +33,11 @@ def test_a_high_first_layer_and_spikes_leave_the_papers_phase(changes):
         assert phases(PEAK, seed, **changes) == Phases((0, 10), (11, 17), (18, 23), (6, 10))
 
 
+def test_after_a_slow_onset_the_phase_holds_the_peak():
+    vit = [3.8, 5.0, 5.4, 8.0, 7.8, 11.2, 16.6, 26.1, 28.7, 21.8, 17.7, 18.1]
+    assert find_phases(np.array(vit)).focus == (5, 9)
+
+
 def test_a_plateau_lasts_longer_and_may_reach_the_end():
     assert phases([1] * 9 + [6] * 15).focus == (9, 18)
     assert phases([1] * 16 + [6] * 8).rediffusion is None
