@@ -36,14 +36,15 @@ def test_fp32_equals_the_source(exported, family, target, backend):
         assert_equals_the_source(engine, folder, picture(*size, seed))
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("precision", [None, "bf16"])
 def test_half_precision_is_close_to_the_source(exported, family, precision):
     if precision == "bf16":
         pytest.importorskip("openvino")
     folder = exported(family, "tensorrt", precision)
+    assert read_manifest(folder).precision == (precision or "fp16")
     source, engine = source_results(folder, picture()), in_true_half(folder)
     assert apart(engine.encode(picture(), keep=source.keep), source.embeddings).cosine >= 0.999
-    if precision == "fp16":
+    if precision is None:
         assert agreement(engine.encode(picture()).keep, source.keep) >= 0.97
 
 

@@ -113,7 +113,9 @@ def test_pytorchs_own_layers_and_pixels_given_by_hand(command):
     assert command(main, "onnx", "given/model.onnx", *OPTIONS, *pixels)[0] == 0
     assert command(main, "verify", "engine", "a.png")[0] == 0
 
-    ours = load("engine", "cpu").encode(picture())
+    engine = load("engine", "cpu")
+    assert engine.manifest.shapes.max_batch == 1
+    ours = engine.encode(picture())
     levels = torch.tensor(np.array(picture().resize((64, 64), 2))) / 255
     x = model.patches(((levels - torch.tensor([0.4, 0.5, 0.6])) / 0.25).permute(2, 0, 1)[None])
     x = model.layers[0](x.flatten(2).transpose(1, 2))
