@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-Layers = tuple[int, int]
+from focus_calibration.recipes import Layers
 
 LAMBDA = 2  # deviations of the early rises
 LEAST_RISE = 0.1  # of the phase's height

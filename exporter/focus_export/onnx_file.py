@@ -3,7 +3,6 @@
 import logging
 import math
 import tempfile
-from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ from focus_export.sources import EncoderSource, Loaded, refusing
 from focus_export.staging import add_method, save_graph
 from focus_passes.editing import dims
 from focus_runtime import FocusError
+from focus_runtime.backends.cpu_decoder import Runner
 from focus_runtime.backends.sessions import cpu_session, session_runner
 from focus_runtime.backends.stages import Feeds, masking_feeds
 from focus_runtime.comparison import FULL, distance
@@ -32,8 +32,6 @@ from focus_runtime.masking import Masking
 from focus_runtime.selection import slots_from_keep
 
 log = logging.getLogger(__name__)
-
-Runner = Callable[[Feeds], Feeds]
 
 
 class OnnxFile(EncoderSource):
