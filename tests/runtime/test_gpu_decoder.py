@@ -35,6 +35,13 @@ def test_a_padded_batch_equals_each_sequence_alone_on_the_cpu(exported, on_gpu, 
     assert relative_error(gpu.activations(batch[:2]), cpu.activations(batch[:2])) < 1e-5
 
 
+@pytest.mark.parametrize("on_gpu", ["cuda"], indirect=True)
+def test_an_input_that_a_cpu_node_reads_is_fresh_at_each_step(exported, on_gpu, fake_onnxruntime):
+    fake_onnxruntime.read_on_cpu |= {"counts", "rows"}
+    expected = load(exported("llada"), "onnxruntime").unmask(masked(5, 7), steps=4)
+    assert np.array_equal(on_gpu("llada").unmask(masked(5, 7), steps=4), expected)
+
+
 def test_a_long_block_shrinks_as_it_fills(exported, on_gpu):
     ids = masked(5, 300)
     expected = load(exported("llada"), "onnxruntime").unmask(ids, steps=5, block=300)

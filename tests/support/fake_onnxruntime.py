@@ -1,6 +1,7 @@
 """A double of ONNX Runtime's CUDA provider, on the fake driver."""
 
 import inspect
+from types import SimpleNamespace
 
 import onnxruntime as real
 
@@ -17,6 +18,7 @@ class FakeOnnxRuntime:
     def __init__(self, driver):
         self.driver = driver
         self.provider_starts = True
+        self.read_on_cpu = set()  # inputs of nodes that the provider lacks
 
     def __getattr__(self, name):
         return getattr(real, name)
@@ -33,14 +35,14 @@ class FakeOnnxRuntime:
             return real.InferenceSession(path, options, providers=[CPU])
         ((name, settings),) = providers
         assert name == CUDA and all(isinstance(value, str) for value in settings.values())
-        return Session(self.driver, path, settings)
+        return Session(self.driver, path, settings, self.read_on_cpu)
 
 
 class Session:
-    def __init__(self, driver, path, settings):
+    def __init__(self, driver, path, settings, read_on_cpu):
         self.driver, self.stage, self.settings = driver, FakeStage(driver, path), settings
         assert not (self.stage.has_loop and settings["enable_cuda_graph"] == "1")
-        self.graphs = {}
+        self.graphs, self.read_on_cpu = {}, read_on_cpu
 
     def disable_fallback(self):
         suits(real.InferenceSession.disable_fallback)
@@ -49,7 +51,15 @@ class Session:
         return [CUDA, CPU]
 
     def io_binding(self):
-        return Binding(self.stage)
+        return Binding(self.stage, self.read_on_cpu)
+
+    def get_inputs(self):
+        return list(self.stage.inputs.values())
+
+    def get_input_memory_infos(self):
+        suits(real.InferenceSession.get_input_memory_infos)
+        names = ("Cpu" if name in self.read_on_cpu else "Cuda" for name in self.stage.inputs)
+        return [SimpleNamespace(name=name) for name in names]
 
     def run_with_iobinding(self, binding, options):
         suits(real.InferenceSession.run_with_iobinding, binding, options)
@@ -57,18 +67,20 @@ class Session:
         graph = options.get_run_config_entry("gpu_graph_id")
         if graph != "-1" and self.settings["enable_cuda_graph"] == "1":
             binding = self.graphs.setdefault(graph, binding)  # a replay ignores new bindings
+        copies = dict(binding.copies)
         self.driver.enqueue(
             int(self.settings["user_compute_stream"]),
             "stage" if graph == "-1" else "graph",
-            lambda: self.stage.run(binding.addresses, binding.shapes),
+            lambda: self.stage.run(binding.addresses, binding.shapes, copies),
         )
         if options.get_run_config_entry("disable_synchronize_execution_providers") != "1":
             self.driver.log.append("wait")
 
 
 class Binding:
-    def __init__(self, stage):
+    def __init__(self, stage, read_on_cpu):
         self.stage, self.addresses, self.shapes = stage, {}, {}
+        self.read_on_cpu, self.copies = read_on_cpu, {}
 
     def bind_input(self, *arguments):
         self._bind(real.IOBinding.bind_input, self.stage.inputs, arguments)
@@ -82,3 +94,6 @@ class Binding:
         assert name in ports and (given["device_type"], given["device_id"]) == ("cuda", 0)
         assert given["element_type"] is self.stage.type_of(name)
         self.addresses[name], self.shapes[name] = given["buffer_ptr"], tuple(given["shape"])
+        if name in self.read_on_cpu:
+            tensor = self.addresses[name], self.shapes[name], given["element_type"]
+            self.copies[name] = self.stage.driver.view(*tensor).copy()

@@ -24,9 +24,10 @@ class FakeStage:
     def type_of(self, name):
         return TYPES[(self.inputs | self.outputs)[name].type]
 
-    def run(self, addresses, shapes):
+    def run(self, addresses, shapes, copies=()):
         view = self.driver.view
         feeds = {n: view(addresses[n], shapes[n], self.type_of(n)) for n in self.inputs}
+        feeds.update(copies)
         for name in feeds.keys() & {"slots", "keys"}:
             assert feeds[name].min() >= -1 and feeds[name].max() < shapes["features"][1]
         for name, result in zip(self.outputs, self.session.run(None, feeds), strict=True):

@@ -28,7 +28,9 @@ class OnnxRuntimeCuda(GpuBackend):
     name = "cuda"
 
     def __init__(self, folder: Folder[EncoderManifest], device: Device) -> None:
-        self._bindings: list[Any] = []  # assigned before what they depend on, so released first
+        self._bindings: list[
+            _Binding
+        ] = []  # assigned before what they depend on, so released first
         self._sessions: list[Any] = []
         super().__init__(folder.manifest, f"ONNX Runtime {onnxruntime().__version__}", device)
         options = {"exact": self.precision == "fp32", "captured": self._captures}
@@ -39,27 +41,26 @@ class OnnxRuntimeCuda(GpuBackend):
     def _bind(self, shapes: TensorShapes, buffers: dict[str, Handle]) -> None:
         self._graph_id = NO_GRAPH
         self._bindings[:] = [
-            _binding(session, *ports, shapes, buffers)
+            _Binding(session, self._device, ports, shapes, buffers)
             for session, ports in zip(self._sessions, self.ports, strict=True)
         ]
 
     def _enqueue(self, select: Callable[[], None] | None, *, replay: bool) -> None:
         if replay and self._graph_id == NO_GRAPH and self._graphs_made < MAX_GRAPHS:
             self._graph_id = self._graphs_made = self._graphs_made + 1
-        options = _run_options(self._graph_id)
-        self._sessions[0].run_with_iobinding(self._bindings[0], options)
+        self._bindings[0].run(self._graph_id)
         if select and replay:
             self._replay(select)
         elif select:
             select()
-        self._sessions[1].run_with_iobinding(self._bindings[1], options)
+        self._bindings[1].run(self._graph_id)
 
 
 class OnnxRuntimeCudaDecoder(GpuDecoder):
     name = "cuda"
 
     def __init__(self, folder: Folder[DecoderManifest], device: Device) -> None:
-        self._bindings: dict[str, Any] = {}  # released first, as in the encoder
+        self._bindings: dict[str, _Binding] = {}  # released first, as in the encoder
         self._sessions: dict[str, Any] = {}
         super().__init__(folder.manifest, f"ONNX Runtime {onnxruntime().__version__}", device)
         for graph in folder.manifest.graphs:  # what is fp32 in these graphs is meant to be
@@ -69,10 +70,11 @@ class OnnxRuntimeCudaDecoder(GpuDecoder):
 
     def _bind(self, graph: str, shapes: TensorShapes) -> None:
         ports = tensors.INPUTS[graph], tensors.OUTPUTS[graph]
-        self._bindings[graph] = _binding(self._sessions[graph], *ports, shapes, self._buffers)
+        session = self._sessions[graph]
+        self._bindings[graph] = _Binding(session, self._device, ports, shapes, self._buffers)
 
     def _enqueue(self, graph: str) -> None:
-        self._sessions[graph].run_with_iobinding(self._bindings[graph], _run_options(NO_GRAPH))
+        self._bindings[graph].run(NO_GRAPH)
 
 
 def _session(path: Path, device: Device, *, exact: bool, captured: bool) -> Any:
@@ -94,25 +96,39 @@ def _session(path: Path, device: Device, *, exact: bool, captured: bool) -> Any:
     return session
 
 
-def _binding(
-    session: Any,
-    inputs: Sequence[str],
-    outputs: Sequence[str],
-    shapes: TensorShapes,
-    buffers: dict[str, Handle],
-) -> Any:
-    binding = session.io_binding()
-    for name in (*inputs, *outputs):
-        bind = binding.bind_input if name in inputs else binding.bind_output
-        bind(name, "cuda", 0, tensor_type(name), shapes[name], int(buffers[name]))
-    return binding
+class _Binding:
+    """A session's tensors, on our buffers."""
 
+    def __init__(
+        self,
+        session: Any,
+        device: Device,
+        ports: tuple[Sequence[str], Sequence[str]],
+        shapes: TensorShapes,
+        buffers: dict[str, Handle],
+    ) -> None:
+        self._session, self._device, self._binding = session, device, session.io_binding()
+        inputs, outputs = (
+            {n: (n, "cuda", 0, tensor_type(n), shapes[n], int(buffers[n])) for n in names}
+            for names in ports
+        )
+        for tensor in inputs.values():
+            self._binding.bind_input(*tensor)
+        for tensor in outputs.values():
+            self._binding.bind_output(*tensor)
+        # An input that a CPU node reads is copied when it is bound, and not when the graph runs.
+        places = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
+        self._copied = [inputs[port.name] for port, memory in places if memory.name != "Cuda"]
 
-def _run_options(graph_id: int) -> Any:
-    options = onnxruntime().RunOptions()
-    options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-    options.add_run_config_entry("gpu_graph_id", str(graph_id))
-    return options
+    def run(self, graph_id: int) -> None:
+        if self._copied:
+            self._device.synchronize()
+        for tensor in self._copied:
+            self._binding.bind_input(*tensor)
+        options = onnxruntime().RunOptions()
+        options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        options.add_run_config_entry("gpu_graph_id", str(graph_id))
+        self._session.run_with_iobinding(self._binding, options)
 
 
 def check_provider() -> None:
