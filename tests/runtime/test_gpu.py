@@ -170,6 +170,13 @@ def test_another_version_or_gpu_names_both_and_the_remedy(
             load(portable)
 
 
+def test_a_version_matches_with_or_without_its_build_number(portable, install_tensorrt):
+    install_tensorrt("tensorrt", "10.3.0.26")
+    build_engines(portable)
+    install_tensorrt("tensorrt", "10.3.0")
+    assert load(portable).backend.name == "tensorrt"
+
+
 def test_building_again_replaces_only_the_same_gpus_engines(portable, install_tensorrt):
     for version in ("10.3.0", "10.4.0"):
         install_tensorrt("tensorrt", version)

@@ -163,7 +163,9 @@ def load_build(folder: Folder[Any], library: Library, build: Build) -> Backend:
 
 def _fits(build: Build, library: Library, gpu: Gpu) -> bool:
     same_gpu = build.gpu == str(gpu) if build.gpu else gpu.capability >= OLDEST_PORTABLE
-    return same_gpu and (build.library, build.version) == (library.name, library.version)
+    # libfocus records all four numbers, and some releases' bindings give only three.
+    same_version = library.version in (build.version, build.version.rpartition(".")[0])
+    return same_gpu and same_version and build.library == library.name
 
 
 def _remedy(folder: Folder[Any]) -> str:
