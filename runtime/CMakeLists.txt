@@ -10,7 +10,6 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
 
-include(CheckLanguage)
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 include(cmake/Core.cmake)
@@ -18,10 +17,13 @@ include(cmake/Core.cmake)
 add_library(focus SHARED src/backends/absent.cpp)
 add_library(focus::focus ALIAS focus)
 focus_add_core(focus)
+target_compile_features(focus INTERFACE cxx_std_17)
 target_include_directories(focus INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_options(focus PRIVATE
   LINKER:--no-undefined LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+# A cross linker looks for the library's own needs only under its sysroot.
+target_link_options(focus INTERFACE $<BUILD_INTERFACE:LINKER:-rpath-link,${OnnxRuntime_LIBRARY_DIR}>)
 set_target_properties(focus PROPERTIES
   VERSION 1.0.0 SOVERSION 1  # of the ABI
   INSTALL_RPATH_USE_LINK_PATH ON)
@@ -41,19 +43,14 @@ if(FOCUS_OPENVINO)
   endif()
 endif()
 
-if(FOCUS_CUDA)
+if(FOCUS_CUDA AND NOT CMAKE_CROSSCOMPILING)  # JetPack leaves nvcc off the PATH
+  find_program(CMAKE_CUDA_COMPILER NAMES $ENV{CUDACXX} nvcc PATHS /usr/local/cuda/bin)
+endif()
+if(FOCUS_CUDA AND CMAKE_CUDA_COMPILER)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     # 87 is Jetson Orin. GPUs after 90 compile its PTX at first use.
     set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 87-real 90)
   endif()
-  # JetPack leaves nvcc off the PATH.
-  find_program(FOCUS_NVCC nvcc HINTS ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
-  if(FOCUS_NVCC AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX} AND NOT CMAKE_CROSSCOMPILING)
-    set(CMAKE_CUDA_COMPILER ${FOCUS_NVCC} CACHE FILEPATH "")
-  endif()
-  check_language(CUDA)
-endif()
-if(FOCUS_CUDA AND CMAKE_CUDA_COMPILER)
   enable_language(CUDA)
   add_backend(cuda FOCUS_HAS_CUDA src/backends/cuda.cpp src/backends/selection.cu)
   # CUDA's runtime is linked in, so the library also loads where there is no GPU.

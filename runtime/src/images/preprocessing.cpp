@@ -52,18 +52,20 @@ void cover(Plan& plan, int64_t short_side, int64_t crop, bool round_offset) {
 }
 
 void nearest(Plan& plan, const std::vector<Size>& sizes) {
-  const auto scales = [&](Size size) -> std::pair<double, double> {
-    return std::minmax({ratio(size.width, plan.size.width), ratio(size.height, plan.size.height)});
+  const auto scale_to_cover = [&](Size size) {
+    return std::max(ratio(size.width, plan.size.width), ratio(size.height, plan.size.height));
   };
   const auto likeness = [&](Size size) {
-    return std::tuple(scales(size).first / scales(size).second, size.width, size.height);
+    const double scale_to_fit =
+        std::min(ratio(size.width, plan.size.width), ratio(size.height, plan.size.height));
+    return std::tuple(scale_to_fit / scale_to_cover(size), size.width, size.height);
   };
   const Size crop = *std::max_element(sizes.begin(), sizes.end(),
                                       [&](Size a, Size b) { return likeness(a) < likeness(b); });
-  while (scales(crop).second <= 0.5)
+  while (scale_to_cover(crop) <= 0.5)
     plan.scale({plan.size.width / 2, plan.size.height / 2}, {}, Filter::kBox);
   const auto scaled = [&](int64_t side) {
-    return half_to_even(double(side) * scales(crop).second);
+    return half_to_even(double(side) * scale_to_cover(crop));
   };
   const Size size{scaled(plan.size.width), scaled(plan.size.height)};
   plan.scale(size, Box{(size.width - crop.width) / 2, (size.height - crop.height) / 2, crop});

@@ -143,8 +143,11 @@ void Encoder::read_results(const Batch& batch, const Ports& stage2) {
   }
   if (batch.keep) workspace_.read(keep, batch.keep);
   workspace_.read(stage2.outputs[0], batch.embeddings);
-  if (!all_finite(workspace_.read<float>({"total", {batch.tiles}})) ||
-      !all_finite(workspace_.read<float>({"importance", keep.shape})))
+  evidence_.resize(batch.tiles * (1 + batch.tokens));
+  workspace_.read({"total", {batch.tiles}}, evidence_.data());
+  workspace_.read({"importance", keep.shape}, evidence_.data() + batch.tiles);
+  workspace_.device->wait();
+  if (!all_finite(evidence_))
     throw Mismatch(
         "The encoder's result is not finite in ", backend_.precision,
         ". Export with --images naming a folder that has such an image, or with --precision fp32.");

@@ -36,6 +36,7 @@ class Encoder {
   const EncoderModel& model_;
   const Backend& backend_;
   const int64_t max_batch_;
+  std::vector<float> evidence_;  // finite only if the result is
   Workspace workspace_;
   // The last run's count and width, or zeros if it did not select.
   std::optional<std::pair<int64_t, int64_t>> last_selection_;
