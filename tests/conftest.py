@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
+from safetensors.numpy import load_file
 
+from focus_calibration.calibrate import calibrate_on_records
 from focus_export import tracing
 from focus_export.decoders.export import export as export_decoder
 from focus_export.export import export
@@ -157,6 +159,17 @@ def exported(models, decoder_models, once):
         return once(key, write)
 
     return get
+
+
+@pytest.fixture(scope="session", params=["mmada", "lumina"])
+def golden(request, shared, exported, tmp_path_factory):
+    """A folder, its bundle, and what the methods' authors' own code gave."""
+    source = shared / "golden" / request.param
+    folder = exported("llada", model=str(source))
+    degraded = {scale: source / f"{scale}.npy" for scale in ("global", "instance")}
+    out = tmp_path_factory.mktemp("golden") / "uvc.bundle"
+    bundle = calibrate_on_records(folder, source / "clean.npy", degraded, out, heads=3, strength=4)
+    return folder, bundle, load_file(source / "expected.safetensors")
 
 
 @pytest.fixture

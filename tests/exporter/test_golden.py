@@ -5,22 +5,11 @@ import onnx_ir as ir
 import pytest
 from safetensors.numpy import load_file
 
-from focus_calibration.calibrate import calibrate_on_records
 from focus_export.families.mmada import Magvit
 from focus_export.repository import Repository
 from focus_export.staging import save_graph
 from focus_runtime import load
 from focus_runtime.backends.sessions import cpu_session
-
-
-@pytest.fixture(scope="module", params=["mmada", "lumina"])
-def golden(request, shared, exported, tmp_path_factory):
-    source = shared / "golden" / request.param
-    folder = exported("llada", model=str(source))
-    degraded = {scale: source / f"{scale}.npy" for scale in ("global", "instance")}
-    out = tmp_path_factory.mktemp("golden") / "uvc.bundle"
-    bundle = calibrate_on_records(folder, source / "clean.npy", degraded, out, heads=3, strength=4)
-    return folder, bundle, load_file(source / "expected.safetensors")
 
 
 def test_calibration_finds_the_same_heads_and_shifts(golden):

@@ -4,7 +4,6 @@
 // warps and lanes in opposite orders, so a missing barrier shows as a wrong result.
 
 #include <math.h>
-#include <setjmp.h>
 #include <string.h>
 #include <ucontext.h>
 
@@ -24,21 +23,24 @@ static Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace shim {
 enum State { kDiverged, kAtWarpBarrier, kAtBlockBarrier, kDone };
+using Place = void* [5];  // for the compiler's own jumps, which sanitizers do not intercept
 constexpr size_t kStack = 64 << 10;
 struct Fiber {
-  jmp_buf place;
+  Place place;
   State state;
   bool started;
   unsigned exchanges;
   std::unique_ptr<char[]> stack;
 };
 static Fiber fibers[1024];
-static jmp_buf scheduler;
+static Place scheduler;
 static unsigned mailboxes[2][1024];
 
-static void wait(State state) {
+__attribute__((noipa)) static void jump(Place place) { __builtin_longjmp(place, 1); }
+
+__attribute__((noipa)) static void wait(State state) {
   fibers[threadIdx.x].state = state;
-  if (!_setjmp(fibers[threadIdx.x].place)) _longjmp(scheduler, 1);
+  if (!__builtin_setjmp(fibers[threadIdx.x].place)) jump(scheduler);
 }
 
 // Every lane's value, once the whole warp has arrived.
@@ -89,7 +91,7 @@ static void atomicMax(unsigned long long* target, unsigned long long value) {
   if (value > *target) *target = value;
 }
 
-#include "dpp.cu"
+#include KERNELS  // dpp.cu, or a file that includes it
 
 namespace shim {
 static void (*kernel)(Selection, int);
@@ -106,11 +108,11 @@ static void run_thread() {
   }
 }
 
-__attribute__((noinline)) static void resume(unsigned thread) {
+__attribute__((noipa)) static void resume(unsigned thread) {
   threadIdx.x = thread;
   Fiber& fiber = fibers[thread];
-  if (_setjmp(scheduler)) return;
-  if (fiber.started) _longjmp(fiber.place, 1);
+  if (__builtin_setjmp(scheduler)) return;
+  if (fiber.started) jump(fiber.place);
   fiber.started = true;
   fiber.stack.reset(new char[kStack]);
   static ucontext_t context;

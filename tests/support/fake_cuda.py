@@ -37,7 +37,7 @@ def shim(architecture):
         library = Path(folder, f"shim{architecture}.so")
         source = Path(__file__).with_name("cuda_shim.cpp")
         command = ["g++", *flags.split(), *warnings.split(), f"-D__CUDA_ARCH__={architecture}"]
-        subprocess.run([*command, "-I", dpp.SOURCE.parent, source, "-o", library], check=True)
+        subprocess.run([*command, f'-DKERNELS="{dpp.SOURCE}"', source, "-o", library], check=True)
         loaded = ctypes.CDLL(library)
     loaded.launch.restype = ctypes.c_bool
     return loaded

@@ -12,3 +12,9 @@ def picture(width=200, height=150, seed=0):
 
 def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def assert_same_result(ours, theirs):
+    assert ours.grid == theirs.grid and np.array_equal(ours.keep, theirs.keep)
+    assert ours.embeddings.shape == theirs.embeddings.shape
+    assert relative_error(ours.embeddings, theirs.embeddings) <= 1e-5
