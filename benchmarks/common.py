@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,12 @@ RANDOM = {
     "qwen2.5-vl": (layouts.write_qwen, layouts.QWEN_7B, 3584),
     "internvl": (layouts.write_internvl, layouts.INTERN_300M, 4096),
 }
+
+
+class Timed(NamedTuple):
+    """What a contender in another process returns, so that the trip there is not counted."""
+
+    seconds: float
 
 
 def parser(description: str, *, families: bool = True) -> argparse.ArgumentParser:
@@ -94,8 +100,9 @@ def race(contenders: dict[str, Contender], inputs: Sequence[Any]) -> dict[str, l
         for name, run in contenders.items():
             time.sleep(0.3)  # the last contender's threads stop spinning
             start = time.perf_counter()
-            run(given)
-            times[name].append(time.perf_counter() - start)
+            result = run(given)
+            taken = time.perf_counter() - start
+            times[name].append(result.seconds if isinstance(result, Timed) else taken)
     return {name: measured[1:] for name, measured in times.items()}
 
 
@@ -104,7 +111,7 @@ def report_race(case: str, times: dict[str, list[float]]) -> None:
     ours = next(iter(times.values()))
     for name, measured in times.items():
         ratio = np.median(np.divide(measured, ours))
-        row(case, name, f"{1000 * np.median(measured):.0f}", f"{ratio:.3f}")
+        row(case, name, f"{1000 * np.median(measured):.1f}", f"{ratio:.3f}")
 
 
 def row(*cells: object) -> None:

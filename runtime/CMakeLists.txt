@@ -17,6 +17,8 @@ include(cmake/Core.cmake)
 add_library(focus SHARED src/backends/absent.cpp)
 add_library(focus::focus ALIAS focus)
 focus_add_core(focus)
+set_source_files_properties(src/images/resampling.cpp PROPERTIES  # its loops have to be vectorized
+  COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
 target_compile_features(focus INTERFACE cxx_std_17)
 target_include_directories(focus INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

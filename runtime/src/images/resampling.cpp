@@ -100,14 +100,28 @@ struct Axis {
   std::vector<double> exact_;
 };
 
-template <int64_t kBytes>
-[[gnu::always_inline]] inline void blend_bytes(uint8_t* out, const uint8_t* in, size_t stride,
+// Bytes are masked out of whole words, which vectorizes with no shuffles, unless GCC unrolls first.
+template <class Word, int kWords>
+[[gnu::always_inline]] inline void blend_words(uint8_t* out, const uint8_t* in, size_t stride,
                                                const int32_t* weights, int64_t count) {
-  int32_t sums[kBytes];
-  for (int32_t& sum : sums) sum = 1 << (kWeightBits - 1);
-  for (int64_t tap = 0; tap < count; ++tap, in += stride)
-    for (int64_t n = 0; n < kBytes; ++n) sums[n] += in[n] * weights[tap];
-  for (int64_t n = 0; n < kBytes; ++n) out[n] = uint8_t(std::clamp(sums[n] >> kWeightBits, 0, 255));
+  int32_t sums[sizeof(Word)][kWords];
+  std::fill_n(&sums[0][0], sizeof sums / sizeof(int32_t), 1 << (kWeightBits - 1));
+  for (int64_t tap = 0; tap < count; ++tap, in += stride) {
+#pragma GCC unroll 1
+    for (int n = 0; n < kWords; ++n) {
+      Word word;
+      std::memcpy(&word, in + n * sizeof word, sizeof word);
+      for (size_t byte = 0; byte < sizeof word; ++byte)
+        sums[byte][n] += int32_t(word >> 8 * byte & 255) * weights[tap];
+    }
+  }
+#pragma GCC unroll 1
+  for (int n = 0; n < kWords; ++n) {
+    Word word = 0;
+    for (size_t byte = 0; byte < sizeof word; ++byte)
+      word |= Word(std::clamp(sums[byte][n] >> kWeightBits, 0, 255)) << 8 * byte;
+    std::memcpy(out + n * sizeof word, &word, sizeof word);
+  }
 }
 
 // Each output line from `from` to `to` is a weighted sum of input lines of `bytes`.
@@ -120,20 +134,26 @@ FOCUS_FOR_EACH_CPU void blend_lines(const Axis& axis, int64_t from, int64_t to, 
     uint8_t* target = out + line * bytes;
     int64_t n = 0;
     for (; n + kChunk <= bytes; n += kChunk)
-      blend_bytes<kChunk>(target + n, source + n, in_stride, weights, taps.count);
-    for (; n < bytes; ++n) blend_bytes<1>(target + n, source + n, in_stride, weights, taps.count);
+      blend_words<uint32_t, kChunk / 4>(target + n, source + n, in_stride, weights, taps.count);
+    for (; n < bytes; ++n)
+      blend_words<uint8_t, 1>(target + n, source + n, in_stride, weights, taps.count);
   }
 }
 
 // Pixel (x, y) of `width` x `height` goes to (y, x).
 void transpose(const uint8_t* in, size_t in_stride, uint8_t* out, size_t out_stride, int64_t width,
                int64_t height) {
-  for (int64_t left = 0; left < width; left += kBand) {
-    for (int64_t top = 0; top < height; top += kBand) {
-      const int64_t right = std::min(left + kBand, width), bottom = std::min(top + kBand, height);
-      for (int64_t x = left; x < right; ++x)
-        for (int64_t y = top; y < bottom; ++y)
-          std::memcpy(out + x * out_stride + y * 3, in + y * in_stride + x * 3, 3);
+  for (int64_t top = 0; top < height; top += kBand) {
+    const int64_t bottom = std::min(top + kBand, height);
+    for (int64_t x = 0; x < width; ++x) {
+      const uint8_t* from = in + top * in_stride + x * 3;
+      uint8_t* to = out + x * out_stride + top * 3;
+      int64_t y = top;
+      // Four bytes are one move, where there is a next pixel to read from and to write over.
+      const int64_t whole_words = x + 1 < width ? bottom - 1 : top;
+#pragma GCC unroll 4
+      for (; y < whole_words; ++y, from += in_stride, to += 3) std::memcpy(to, from, 4);
+      for (; y < bottom; ++y, from += in_stride, to += 3) std::memcpy(to, from, 3);
     }
   }
 }
