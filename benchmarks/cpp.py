@@ -14,6 +14,7 @@ from benchmarks.common import Timed, export, export_mmada, parser, race, report_
 from focus_runtime import load
 from tests.support.cpp_host import ROOT, Host, given_as
 from tests.support.decoders import MASK
+from tests.support.pictures import assert_same_result
 
 BACKENDS = ("onnxruntime", "openvino")
 ENCODERS = {"smolvlm": ["--max-tiles", "1"], "llava": [], "qwen2.5-vl": ["--max-pixels", "200704"]}
@@ -54,6 +55,14 @@ def race_encoders(
             "Python": lambda frame, engine=engine: [engine.encode(frame) for _ in range(repeats)],
         }
         report_race(f"{name}, {backend}", race(contenders, frames))
+        ours, theirs = host.encode(frames[0]), engine.encode(frames[0])
+        assert_same_result(ours, theirs)
+        row(
+            name,
+            "largest difference",
+            f"{np.abs(ours.embeddings - theirs.embeddings).max():.1e}",
+            "",
+        )
 
 
 def race_preprocessing(host: Host, name: str, folder: Path, photo: Image.Image, work: Path) -> None:

@@ -24,24 +24,17 @@ Engine::Engine(const fs::path& path, const focus_load_options& options)
     if (options.warn) return options.warn(message.c_str(), options.warn_data);
     std::fprintf(stderr, "libfocus: %s\n", message.c_str());
   };
-  if (options.bundle) {
-    bundle_ = read_bundle(options.bundle);
-  } else if (manifest.decoder &&
-             manifest.files.count(kBundle)) {  // an encoder's recipe is in its manifest
-    bundle_ = read_bundle(path / kBundle);
-  }
+  const bool has_shifts = manifest.decoder && manifest.files.count(kBundle);
+  if (options.bundle || has_shifts)  // an encoder's own recipe is in its manifest
+    bundle_ = read_bundle(options.bundle ? options.bundle : path / kBundle);
   if (bundle_) bundle_->check_fits(manifest);
   backend = open_backend(folder, options.backend ? options.backend : "auto", threads, warn);
 
-  info = {backend.description.c_str(),
-          manifest.json.c_str(),
-          bool(backend.gpu),
-          bool(manifest.decoder),
-          false,
-          false,
-          "",
-          "",
-          0};
+  info.backend = backend.description.c_str();
+  info.manifest = manifest.json.c_str();
+  info.on_gpu = backend.gpu.has_value();
+  info.is_decoder = manifest.decoder.has_value();
+  info.before_question = info.after_question = "";
   if (!manifest.decoder) return;
   info.calibrated = bool(bundle_);
   info.mask_id = manifest.decoder->mask_id;
@@ -108,7 +101,7 @@ Context::~Context() {
 
 void Context::encode(const Frame& frame, const focus_encode_options& options,
                      const focus_buffer& embeddings, const focus_buffer* keep) {
-  engine->encoder();
+  engine->encoder();  // refuses a decoder
   const Tiling tiling(engine->folder.manifest, frame.image.size);
   const std::lock_guard turn(mutex_);
   pixels_.resize(tiling.bytes());
@@ -120,7 +113,7 @@ void Context::encode(const Frame& frame, const focus_encode_options& options,
 
 void Context::encode(const focus_tiles& tiles, const focus_encode_options& options,
                      const focus_buffer& embeddings, const focus_buffer* keep) {
-  engine->encoder();
+  engine->encoder();  // refuses a decoder
   const Masking masking = Masking::asked_by(options, engine->recipe());
   const std::lock_guard turn(mutex_);
   const Owned on_gpu = engine->backend.enter();
@@ -154,7 +147,7 @@ Ids Context::generate(const std::optional<Frame>& frame, const Ids& question, si
 }
 
 Ids Context::unmask(const Ids& ids, const focus_decode_options& options) {
-  engine->decoder();
+  engine->decoder();  // refuses an encoder
   const std::lock_guard turn(mutex_);
   const Owned on_gpu = engine->backend.enter();
   return decoder_->unmask(ids, engine->shift(options), {options, false});

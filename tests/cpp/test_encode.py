@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from focus_export.export import export
 from focus_runtime import load
 from focus_runtime.bundle import read_bundle, write_bundle
 from focus_runtime.masking import Masking
 from focus_runtime.preprocessing import Tiles
 from tests.support.cpp_host import BAD_FILE, ROOT
+from tests.support.foreign import dinov2, saved
 from tests.support.pictures import assert_same_result, picture
 
 FAMILIES = ["llava", "shikra", "qwen2.5-vl", "internvl", "smolvlm"]
@@ -34,6 +36,15 @@ def test_value_mean(exported, host, name):
     host.load(folder)
     for options in ({}, {"ratio": 0.33}, {"strategy": "none"}):
         assert_same_result(host.encode(picture(), **options), engine.encode(picture(), **options))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_another_exporters_graph_with_registers(host, tmp_path):
+    graph = saved(dinov2(registers=4), tmp_path / "given", dynamo=True)
+    options = {"source_layers": (0, 0), "focus_layers": (1, 2), "precision": "fp32"}
+    export("onnx", folder := tmp_path / "engine", model=str(graph), target="cpu", **options)
+    host.load(folder)
+    assert_same_result(host.encode(picture()), load(folder, "onnxruntime").encode(picture()))
 
 
 def test_a_folder_of_format_1(host):

@@ -16,18 +16,15 @@ from focus_runtime import load
 from focus_runtime.backends.sessions import cpu_session, session_runner
 from focus_runtime.backends.stages import image_feeds
 from focus_runtime.preprocessing import Tiles
-from tests.support.foreign import in_pytorch, sharpened
+from tests.support.foreign import EXAMPLE, PROCESSOR, SIZES, dinov2, in_pytorch, saved, sharpened
 from tests.support.pictures import picture, relative_error
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"
 )
 
-SIZES = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 3, "patch_size": 8}
 LAYERS = {"source_layers": (0, 0), "focus_layers": (1, 2)}
 OPTIONS = ["--source-layers", "0", "--focus-layers", "1-2", "--out", "engine"]
-PROCESSOR = transformers.BitImageProcessorPil(size={"shortest_edge": 72}, crop_size=64)
-EXAMPLE = torch.zeros(1, 3, 64, 64)
 EVERY_AXIS = {"x": dict(enumerate(["batch", "channels", "height", "width"]))}
 
 
@@ -36,22 +33,6 @@ def vit(attention="sdpa"):
         **SIZES, image_size=64, intermediate_size=48, num_labels=10, attn_implementation=attention
     )
     return sharpened(transformers.ViTForImageClassification(config))
-
-
-def dinov2(attention="sdpa", registers=0):
-    """Its table of positions is for another size, and is interpolated in the graph."""
-    kind = "dinov2_with_registers" if registers else "dinov2"
-    config = transformers.AutoConfig.for_model(kind, **SIZES, image_size=64 if registers else 80)
-    config.num_register_tokens = registers
-    return sharpened(transformers.AutoModel.from_config(config, attn_implementation=attention))
-
-
-def saved(model, folder, example=EXAMPLE, *, dynamo=False, **options):
-    folder.mkdir(exist_ok=True)
-    PROCESSOR.save_pretrained(folder)
-    path = folder / "model.onnx"
-    torch.onnx.export(model, (example,), path, input_names=["x"], dynamo=dynamo, **options)
-    return path
 
 
 CASES = {

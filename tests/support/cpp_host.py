@@ -1,6 +1,5 @@
 """Drives tests/cpp/consumer/host.cpp, with the names of the Python runtime."""
 
-import os
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,8 +9,6 @@ import numpy as np
 ROOT = Path(__file__).parents[2]
 BUILT = ROOT / "build/cpp"
 BAD_ARGUMENT, BAD_FILE, UNAVAILABLE, MISMATCH, FAILURE = range(1, 6)
-# ONNX Runtime is not instrumented, so its own locks are unseen.
-SANITIZERS = {"TSAN_OPTIONS": "halt_on_error=1 ignore_noninstrumented_modules=1"}
 
 
 class HostError(Exception):
@@ -28,7 +25,6 @@ class Host:
             [program, folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | SANITIZERS,
             errors="replace",
         )
 

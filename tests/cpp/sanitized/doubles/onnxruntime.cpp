@@ -12,6 +12,11 @@ extern "C" const OrtApiBase* __real_OrtGetApiBase() noexcept;
 // Its CPU detection loses 32 bytes, once.
 extern "C" const char* __lsan_default_suppressions() { return "leak:cpuinfo_x86_linux_init"; }
 
+// It is not instrumented, so its own atomics are unseen, and a tail call leaves one unlock with us.
+extern "C" const char* __tsan_default_suppressions() {
+  return "called_from_lib:libonnxruntime.so\nmutex:OrtRelease";
+}
+
 struct OrtCUDAProviderOptionsV2 {
   cudaStream_t stream;
 };
