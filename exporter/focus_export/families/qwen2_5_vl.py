@@ -105,7 +105,7 @@ class Qwen(Family):
 
 
 def _divmod(value: Tensor, by: Tensor | int) -> tuple[Tensor, Tensor]:
-    whole = torch.div(value, by, rounding_mode="trunc")
+    whole = value // by  # a truncating division would trace to floats, which bf16 rounds
     return whole, value - whole * by
 
 
