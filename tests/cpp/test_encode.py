@@ -50,7 +50,7 @@ def test_another_exporters_graph_with_registers(host, tmp_path):
 def test_a_folder_of_format_1(host):
     data = ROOT / "tests/data/format-1"
     host.load(data / "engine", bundle=data / "engine/default.bundle")
-    ours, before = host.encode(picture()), np.load(data / "result.npz")
+    ours, before = host.encode(data / "picture.png"), np.load(data / "result.npz")
     assert np.array_equal(ours.keep, before["keep"])
     assert np.abs(ours.embeddings - before["embeddings"]).max() <= 1e-5
     assert host.encode(picture(), ratio=0).keep.all()

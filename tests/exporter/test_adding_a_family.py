@@ -49,6 +49,6 @@ def test_the_example(command, tmp_path, monkeypatch):
         for line in block("sh").splitlines():
             status, _, err = command(main, *shlex.split(line)[1:])
             assert status == 0, err
-        assert_equals_the_source(load("engine", "cpu"), tmp_path / "engine", picture())
+        assert_equals_the_source(load("engine", "onnxruntime"), tmp_path / "engine", picture())
     finally:
         sys.modules.pop(f"{families.__name__}.{name}", None)

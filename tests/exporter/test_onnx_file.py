@@ -94,7 +94,7 @@ def test_pytorchs_own_layers_and_pixels_given_by_hand(command):
     assert command(main, "onnx", "given/model.onnx", *OPTIONS, *pixels)[0] == 0
     assert command(main, "verify", "engine", "a.png")[0] == 0
 
-    engine = load("engine", "cpu")
+    engine = load("engine", "onnxruntime")
     assert engine.manifest.shapes.max_batch == 1
     ours = engine.encode(picture())
     levels = torch.tensor(np.array(picture().resize((64, 64), 2))) / 255

@@ -16,7 +16,7 @@ DATA = Path(__file__).parents[1] / "data/format-1"
 
 
 def assert_as_before(engine):
-    ours, before = engine.encode(picture()), np.load(DATA / "result.npz")
+    ours, before = engine.encode(DATA / "picture.png"), np.load(DATA / "result.npz")
     assert np.array_equal(ours.keep, before["keep"])
     assert relative_error(ours.embeddings, before["embeddings"]) < 1e-5
 
