@@ -60,7 +60,9 @@ def _received(op: Ops, layer: Layer) -> ir.Value:
         sums = op.Transpose(_weighted_sum(op, present, weights), perm=[0, 1, 3, 2])
         return op.Transpose(windows.join(sums, heads, 1), perm=[0, 1, 3, 2])
     if isinstance(tokens, int):
-        return _weighted_sum(op, np.ones((1, tokens), np.float32), weights)
+        # Ones that are computed: for a constant, OpenVINO widens all the probabilities to fp32.
+        column = op.Transpose(op.Slice(layer.values, [0], [1], [3]), perm=[0, 1, 3, 2])
+        return _weighted_sum(op, op.Add(op.Mul(column, 0.0), 1.0), weights)
     ones = op.Expand([[1.0]], op.Shape(layer.values, start=2, end=3))
     return _weighted_sum(op, ones, weights)
 
