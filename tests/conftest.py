@@ -248,7 +248,14 @@ def fake_onnxruntime(driver, monkeypatch):
     return double
 
 
-@pytest.fixture(params=[*DOUBLES, "real tensorrt", "real cuda"])
+@pytest.fixture
+def fake_torch(driver, monkeypatch):
+    from tests.support.fake_torch import install
+
+    install(driver, monkeypatch)
+
+
+@pytest.fixture(params=[*DOUBLES, "real tensorrt", "real cuda", "real torch"])
 def on_gpu(request, copied, empty_cache):
     """`on_gpu(family, precision)` loads a folder that was exported for a GPU."""
 
@@ -258,9 +265,11 @@ def on_gpu(request, copied, empty_cache):
             request.getfixturevalue("real_gpu")
         elif request.param == "cuda":
             request.getfixturevalue("fake_onnxruntime")
+        elif request.param == "torch":
+            request.getfixturevalue("fake_torch")
         else:
             request.getfixturevalue("install_tensorrt")(request.param)
-        backend = "cuda" if request.param.endswith("cuda") else "tensorrt"
+        backend = request.param.removeprefix("real ").removesuffix("_rtx")
         try:
             if backend == "tensorrt":
                 build_engines(folder)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from focus_runtime import UnavailableError
 from focus_runtime.backends.onnxruntime_cuda import check_provider
 from focus_runtime.backends.openvino import check_bf16
+from focus_runtime.backends.pytorch import check_torch_gpu
 from focus_runtime.build import find_builder
 from focus_runtime.cuda.device import find_gpu
 from focus_runtime.manifest import Precision, Target
@@ -37,7 +38,7 @@ def choose_lowering(
         backend = "cpu"
     elif target == "cuda":
         try:
-            check_provider()
+            backend = _cuda_backend()
         except UnavailableError as error:
             raise UnavailableError(
                 f"--target cuda cannot run here. {error} To export for another machine's GPU, use "
@@ -47,6 +48,19 @@ def choose_lowering(
         check_bf16()
     precisions = (precision,) if precision else _defaults(target, decoder, overflows_fp16)
     return Lowering(target, precisions, backend)
+
+
+def _cuda_backend() -> str:
+    """What runs a folder on this machine's GPU with no engines."""
+    try:
+        check_provider()
+    except UnavailableError as error:
+        try:
+            check_torch_gpu()
+        except UnavailableError:
+            raise error from None
+        return "torch"
+    return "cuda"
 
 
 def _defaults(target: Target, decoder: bool, overflows_fp16: bool) -> tuple[Precision, ...]:
@@ -72,7 +86,7 @@ def _fastest_target() -> Target:
     except UnavailableError as error:
         reason = error
     try:
-        check_provider()
+        _cuda_backend()
         return "cuda"
     except UnavailableError:
         if shutil.which("nvidia-smi"):

@@ -17,6 +17,7 @@ from focus_passes.narrow_weights import narrow_weights
 from focus_passes.pieces import cut_into_pieces
 from focus_passes.pixels_input import take_pixels
 from focus_passes.precision import set_precision
+from focus_passes.prompt_cache import add_prompt_cache
 from focus_passes.prune_rows import prune_rows
 from focus_passes.query_loop import loop_over_queries
 from focus_passes.ranges import tap_ranges
@@ -35,6 +36,7 @@ __all__ = [
     "Streamed",
     "add_guidance",
     "add_mask_input",
+    "add_prompt_cache",
     "add_selection_input",
     "add_shift_input",
     "attend_in_windows",

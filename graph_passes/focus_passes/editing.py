@@ -109,6 +109,15 @@ def replace_uses(old: ir.Value, build: Callable[[ir.Value], ir.Value]) -> None:
         reader.replace_input_with(index, new)
 
 
+def redirect(
+    readers: Mapping[ir.Value, Sequence[Any]], replacements: Mapping[ir.Value, ir.Value]
+) -> None:
+    """`readers` were listed before the replacements, which read the old values, were built."""
+    for value, replacement in replacements.items():
+        for reader, index in readers[value]:
+            reader.replace_input_with(index, replacement)
+
+
 def upstream(values: Iterable[ir.Value | None]) -> set[ir.Value]:
     """These values, and all that they are computed from."""
     found: set[ir.Value] = set()

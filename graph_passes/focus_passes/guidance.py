@@ -15,6 +15,7 @@ from focus_passes.editing import (
     finish,
     named,
     operand,
+    redirect,
     typed,
     upstream,
 )
@@ -26,12 +27,13 @@ def add_guidance(model: ir.Model, mask_id: int) -> None:
     Requires the shift input, the tap and pruned rows. `activations` are those of the first copy.
     """
     graph, op = model.graph, Ops(model.graph)
-    ids, present, answer, rows = (
-        named("add_guidance", graph.inputs, name) for name in ("ids", "present", "answer", "rows")
-    )
+    inputs = ids, present, answer, positions, rows = [
+        named("add_guidance", graph.inputs, name)
+        for name in ("ids", "present", "answer", "positions", "rows")
+    ]
     activations = named("add_guidance", graph.outputs, "activations")
     hidden = _before_head(named("add_guidance", graph.outputs, "logits"))
-    readers = {value: list(value.uses()) for value in (ids, present, answer, rows, hidden)}
+    readers = {value: list(value.uses()) for value in (*inputs, hidden)}
     batch = dims(ids)[0]
     for value in upstream([hidden, activations]) - set(graph.inputs):
         if value.shape is not None:  # from the inputs to the head, copies count as sequences
@@ -55,12 +57,11 @@ def add_guidance(model: ir.Model, mask_id: int) -> None:
         ids: stacked(op.Where(shown, ids, op.constant(mask_id, INT32))),
         present: stacked(copied(present)),
         answer: stacked(copied(answer)),
+        positions: stacked(copied(positions)),
         rows: op.Flatten(op.Transpose(copied(rows), perm=[1, 0, 2]), axis=1),
         hidden: op.ReduceSum(op.Mul(by_copy, op.Unsqueeze(guidance, [1, 2, 3])), [0], keepdims=0),
     }
-    for value, replacement in replacements.items():
-        for reader, index in readers[value]:
-            reader.replace_input_with(index, replacement)
+    redirect(readers, replacements)
 
     first = op.Slice(activations, [0], op.Slice(op.Shape(ids), [0], [1]), [0])
     first.type, first.shape = activations.type, ir.Shape([batch, *dims(activations)[1:]])

@@ -72,6 +72,8 @@ def _needs_fp32(
         return node.op_type == "Conv" and half == ir.DataType.BFLOAT16  # opset 20 has no such Conv
     if adds_a_mask(node):  # as the logits are, or attention would not fuse
         return operand(node, 0).dtype == FLOAT
+    if node.op_type == "Concat" and operand(node, 0).is_graph_input():  # a cache
+        return operand(node, 1).dtype == FLOAT
     if node.op_type == "Gather" and weights:
         return False  # a table of embeddings is as large as a product's weights
     feeds_norm = any(reader.op_type in NORMS for reader in node.outputs[0].consumers())

@@ -39,13 +39,13 @@ def prune_rows(model: ir.Model) -> None:
     flat = op.Add(positions, op.Unsqueeze(op.Mul(op.indices(ids, 0), op.size(ids, 1)), [1]))
 
     def gathered(value: ir.Value) -> ir.Value:
-        """From `[batch or 1, 1..., length, ...]`."""
+        """From `[batch, 1..., length, ...]`."""
         shape = dims(value)
         axis = shape.index(length)
         if axis == 0 or any(size != 1 for size in shape[1:axis]):
             raise PassError("prune_rows", f"cannot take rows of {value.name!r}, {shape}")
         table = op.Reshape(value, [-1, *shape[axis + 1 :]])
-        taken = op.Gather(table, positions if shape[0] == 1 else flat)
+        taken = op.Gather(table, flat)
         return op.Unsqueeze(taken, list(range(1, axis))) if axis > 1 else taken
 
     @cache

@@ -18,7 +18,7 @@ COLDEST = 1e-20
 def sampler_graph(vocabulary: int, mask_id: int, group_size: int) -> ir.Model:
     """docs/engine-folder.md lists the tensors."""
     groups = -(-vocabulary // group_size)
-    inputs = logits, ids, rows, counts, temperature, noise, total = (
+    inputs = logits, ids, rows, counts, temperature, noise, total, threshold = (
         typed("logits", FLOAT, ["batch", "rows", vocabulary]),
         typed("ids", INT32, ["batch", "length"]),
         typed("rows", INT32, ["rows", "batch"]),
@@ -26,11 +26,13 @@ def sampler_graph(vocabulary: int, mask_id: int, group_size: int) -> ir.Model:
         typed("temperature", FLOAT, [1]),
         typed("noise", FLOAT, ["rows", groups + group_size]),
         typed("total", FLOAT, ["batch"]),
+        typed("threshold", FLOAT, [1]),
     )
     graph = ir.Graph(inputs, [], nodes=[], opset_imports={"": OPSET}, name="sampler")
     op = Ops(graph)
     tokens, odds = _propose(op, logits, temperature, noise, mask_id, group_size)
-    next_ids, next_rows = _commit(op, ids, op.Transpose(rows, perm=[1, 0]), tokens, odds, counts)
+    rows = op.Transpose(rows, perm=[1, 0])
+    next_ids, next_rows = _commit(op, ids, rows, tokens, odds, counts, threshold)
     next_total = op.Add(total, op.ReduceSum(logits, [1, 2], keepdims=0))
     add_output(graph, next_ids, "next_ids", INT32, ["batch", "length"])
     add_output(graph, op.Transpose(next_rows, perm=[1, 0]), "next_rows", INT32, ["rows", "batch"])
@@ -80,7 +82,13 @@ def _propose(
 
 
 def _commit(
-    op: Ops, ids: ir.Value, rows: ir.Value, tokens: ir.Value, odds: ir.Value, counts: ir.Value
+    op: Ops,
+    ids: ir.Value,
+    rows: ir.Value,
+    tokens: ir.Value,
+    odds: ir.Value,
+    counts: ir.Value,
+    threshold: ir.Value,
 ) -> tuple[ir.Value, ir.Value]:
     """The new ids, and the rows that stay masked, moved to the front.
 
@@ -108,7 +116,8 @@ def _commit(
     ahead = op.Or(
         op.Greater(theirs(odds), mine(odds)), op.And(op.Equal(theirs(odds), mine(odds)), earlier)
     )
-    committed = op.And(live, op.Less(count(op.And(ahead, theirs(live))), mine(counts)))
+    scheduled = op.Less(count(op.And(ahead, theirs(live))), mine(counts))
+    committed = op.And(live, op.Or(scheduled, op.Greater(odds, threshold)))
     staying = op.And(live, op.Not(committed))
     filled = scatter(tokens, committed, rows, positions)
     next_rows = scatter(rows, staying, count(op.And(theirs(staying), earlier)), slots)

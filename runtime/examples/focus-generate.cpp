@@ -3,16 +3,17 @@
 constexpr char kUsage[] =
     R"(Usage: focus-generate DIR IMAGE ID... [--length N] [--steps N] [--block N]
                       [--temperature T] [--seed N] [--guidance G] [--strength S]
-                      [--backend NAME] [--bundle FILE] [--threads N]
+                      [--refresh N] [--threshold P] [--backend NAME] [--bundle FILE] [--threads N]
 
 Prints the token ids of a decoder's answer to a question about a photo. The IDs are the question's.
 Example: focus-generate mmada/ photo.jpg 198 3957 1070 --bundle uvc.bundle
 )";
 
 int main(int count, char** given) try {
-  const Arguments arguments(count, given,
-                            {"--length", "--steps", "--block", "--temperature", "--seed",
-                             "--guidance", "--strength", "--backend", "--bundle", "--threads"});
+  const Arguments arguments(
+      count, given,
+      {"--length", "--steps", "--block", "--temperature", "--seed", "--guidance", "--strength",
+       "--refresh", "--threshold", "--backend", "--bundle", "--threads"});
   if (arguments.wants_help || arguments.words.size() < 3) return arguments.show_usage(kUsage);
   std::vector<int32_t> question;
   for (size_t n = 2; n < arguments.words.size(); ++n)
@@ -24,6 +25,8 @@ int main(int count, char** given) try {
   arguments.read("--block", options.block);
   arguments.read("--temperature", options.temperature);
   arguments.read("--guidance", options.guidance);
+  arguments.read("--refresh", options.refresh);
+  arguments.read("--threshold", options.threshold);
   options.has_seed = arguments.read("--seed", options.seed);
   options.has_strength = arguments.read("--strength", options.strength);
 

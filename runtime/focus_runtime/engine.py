@@ -23,8 +23,8 @@ def load(
 ) -> Any:
     """An `Encoder` or a `Decoder`, with its files checked, and proven on this backend and device.
 
-    `backend` is auto, tensorrt, cuda, cpu, openvino or onnxruntime. `auto` takes the fastest that
-    this machine has, and `cpu` the faster of the last two. `bundle` replaces the folder's own.
+    `backend` is auto, tensorrt, cuda, torch, cpu, openvino or onnxruntime. `auto` takes the first
+    that this machine has, and `cpu` the faster of the last two. `bundle` replaces the folder's own.
     """
     opened = folder if isinstance(folder, Folder) else open_folder(folder)
     manifest = opened.manifest

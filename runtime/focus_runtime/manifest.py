@@ -11,7 +11,7 @@ from focus_runtime.errors import FocusError
 from focus_runtime.preprocessing import Area, Preprocessing
 from focus_runtime.versioned import read_versioned
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 STAGES = ("stage1.onnx", "stage2.onnx")
 SELECTION = "selection.onnx"
@@ -184,6 +184,11 @@ class DecoderManifest(_Manifest, frozen=True, kw_only=True, tag="decoder"):
     end_ids: Annotated[tuple[int, ...], Meta(min_length=1)]  # end of text comes first
     layout: Layout | None  # None without a text tokenizer
     image_tokenizer: ImageTokenizer | None
+
+    @property
+    def decodes_fast(self) -> bool:
+        """Whether its graphs take a cache and a threshold."""
+        return self.format_version >= 3
 
     @property
     def graphs(self) -> tuple[str, ...]:

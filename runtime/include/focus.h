@@ -161,6 +161,9 @@ typedef struct focus_decode_options {
   bool has_strength;
   double strength; /* in place of the bundle's: 0 gives the unmodified model */
   bool ignore_end; /* focus_generate fills the whole answer */
+  /* These two are faster, and change the answer. 1 is exact decoding. */
+  int32_t refresh;  /* the prompt is computed at every so many steps, and cached in between */
+  double threshold; /* a step also commits every token that is likelier than this */
 } focus_decode_options;
 
 /* Answers in up to `length` ids. `used` is how many come before the first that ends the answer.
@@ -197,6 +200,8 @@ static inline focus_decode_options focus_default_decode_options(void) {
   memset(&options, 0, sizeof options);
   options.size = sizeof options;
   options.block = 128;
+  options.refresh = 1;
+  options.threshold = 1;
   return options;
 }
 

@@ -123,7 +123,7 @@ void Context::encode(const focus_tiles& tiles, const focus_encode_options& optio
 Ids Context::generate(const std::optional<Frame>& frame, const Ids& question, size_t length,
                       const focus_decode_options& options) {
   const DecoderModel& model = engine->decoder();
-  const Decoding decoding(options, !options.ignore_end);
+  const Decoding decoding(model, options, !options.ignore_end);
   const std::vector<float> shift = engine->shift(options);
   Ids ids = sequence_for(model, {}, 1, question, length);  // its checks come before any long work
   if (!frame && model.image_tokenizer)
@@ -147,10 +147,10 @@ Ids Context::generate(const std::optional<Frame>& frame, const Ids& question, si
 }
 
 Ids Context::unmask(const Ids& ids, const focus_decode_options& options) {
-  engine->decoder();  // refuses an encoder
+  const Decoding decoding(engine->decoder(), options, false);
   const std::lock_guard turn(mutex_);
   const Owned on_gpu = engine->backend.enter();
-  return decoder_->unmask(ids, engine->shift(options), {options, false});
+  return decoder_->unmask(ids, engine->shift(options), decoding);
 }
 
 }  // namespace libfocus

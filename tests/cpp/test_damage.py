@@ -62,7 +62,7 @@ def test_each_file_is_checked_again_once_it_changes(copied, host, refused):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"format_version": 3, "pipeline": "unheard of"}, "format version 3.*Upgrade"),
+        ({"format_version": 4, "pipeline": "unheard of"}, "format version 4.*Upgrade"),
         ({"files": {"../secret": {"size": 1, "sha256": ""}}}, "plain file names"),
         ({"files": {"/etc/passwd": {"size": 1, "sha256": ""}}}, "plain file names"),
         ({"files": {}}, "no checksum for stage1.onnx"),

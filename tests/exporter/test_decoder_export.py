@@ -108,13 +108,14 @@ def test_the_last_layer_works_on_the_wanted_rows_alone(exported):
         if node.op_type == "MatMul" and len(node.inputs[1].shape) == 2
     ]
     # Two whole layers, then keys and values; the rest of the last layer, and the head.
-    assert (lengths.count("length"), lengths.count("rows"), len(lengths)) == (16, 6, 22)
+    assert (lengths.count("fresh"), lengths.count("rows"), len(lengths)) == (16, 6, 22)
 
 
 def test_pieces_give_the_whole_graphs_result(exported, tmp_path, monkeypatch):
     path, ids = exported("llada") / "decoder.onnx", masked(9, 3)
     shift = np.ones((3, 2, 16), np.float32)
-    feeds = decoder_inputs([ids], [ids == ids[-1]], [[9, 11]], shift, guidance=1)
+    shapes = read_manifest(path.parent).shapes
+    feeds = decoder_inputs(shapes, [ids], [ids == ids[-1]], [[9, 11]], shift, guidance=1)
     saved = []
     monkeypatch.setattr(pieces, "MOST_WEIGHTS", 4000)
     monkeypatch.setattr(pieces, "save_graph", lambda *a: (saved.append(a), save_graph(*a)))

@@ -28,6 +28,7 @@ def step():
             "temperature": np.float32([temperature]),
             "noise": np.float32(np.random.default_rng(seed).gumbel(size=(length, 3 + GROUP))),
             "total": np.zeros(batch, np.float32),
+            "threshold": np.float32([np.inf]),
         }
         ids, rows, total = session.run(None, feeds)
         return ids.tolist(), rows.T.tolist(), total

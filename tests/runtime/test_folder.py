@@ -52,7 +52,7 @@ def test_a_changed_byte_is_found_after_an_earlier_load(copied):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format_version=3, shapes=None), "version 3.*Upgrade"),
+        (lambda m: m.update(format_version=4, shapes=None), "version 4.*Upgrade"),
         (lambda m: m.pop("shapes"), "damaged.*shapes"),
         (lambda m: m["recipe"].update(ratio=60), "damaged.*ratio"),
         (lambda m: m["files"].update({"../secret": m["files"]["probe.npz"]}), "damaged"),

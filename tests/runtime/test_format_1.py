@@ -1,6 +1,5 @@
 """A folder and its bundle as the release with format 1 wrote them, and that release's result."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -34,13 +33,3 @@ def test_it_builds_and_runs_on_a_gpu(tmp_path, install_tensorrt):
     build_engines(folder := shutil.copytree(DATA / "engine", tmp_path / "engine"))
     assert read_manifest(folder).format_version == 1
     assert_as_before(load(folder, "tensorrt"))
-
-
-def test_a_decoders_folder_differs_only_in_its_manifest(exported, copied):
-    path = copied("llada") / "manifest.json"
-    manifest = json.loads(path.read_text()) | {"format_version": 1}
-    del manifest["source"]["options"]
-    path.write_text(json.dumps(manifest))
-    engines = [load(folder, "cpu") for folder in (path.parent, exported("llada"))]
-    ids = [[5, 6, 7, *[manifest["mask_id"]] * 4]]
-    assert np.array_equal(*(engine.unmask(ids, steps=2, block=4) for engine in engines))

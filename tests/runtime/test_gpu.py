@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -30,6 +31,15 @@ def test_equals_the_cpu_on_new_images_and_ratios(exported, on_gpu, family):
         ours, expected = gpu.encode(image, ratio=ratio), cpu.encode(image, ratio=ratio)
         assert np.array_equal(ours.keep, expected.keep)
         assert relative_error(ours.embeddings, expected.embeddings) < 1e-4
+
+
+def test_a_host_with_only_pytorch_exports_and_runs_on_it(models, fake_torch, tmp_path, monkeypatch):
+    for library in ("tensorrt", "tensorrt_rtx"):
+        monkeypatch.setitem(sys.modules, library, None)
+    written = export("llava", tmp_path / "engine", model=str(models["llava"]), **TINY_LAYERS)
+    assert (written.manifest.target, written.manifest.precision) == ("cuda", "fp16")
+    assert "PyTorch" in written.verification.backend and "Test GPU" in written.verification.backend
+    assert load(tmp_path / "engine").backend.name == "torch"
 
 
 @pytest.mark.parametrize("name", ["llava", "qwen2.5-vl"])

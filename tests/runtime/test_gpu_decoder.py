@@ -54,7 +54,7 @@ def test_ids_stay_on_the_device_between_steps(on_gpu, driver):
     for _ in range(2):  # the second finds its buffers and shapes in place
         engine.unmask(masked(9, 16), steps=8)
         log, driver.log = driver.log, []
-    steps = ["upload", "stage", "copy"] * 8
+    steps = ["upload", "graph" if engine.backend.name == "torch" else "stage", "copy"] * 8
     assert [s for s, _ in itertools.groupby(log)] == [*steps, *["download", "wait"] * 2]
     assert driver.depth == 0
     del engine

@@ -12,6 +12,7 @@ from focus_runtime import FocusError, MismatchError, load
 from focus_runtime.backends.decoder import decoder_inputs
 from focus_runtime.backends.sessions import cpu_session, in_place_options
 from focus_runtime.decoding.schedule import plan_blocks
+from focus_runtime.manifest import read_manifest
 from tests.support.decoders import TEXT_ONLY, masked, random_bundle
 from tests.support.published import Published
 
@@ -124,8 +125,8 @@ def test_on_a_cpu_a_weight_is_widened_only_as_it_is_used(exported, tmp_path):
     options = in_place_options()
     options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
     session = cpu_session(exported("llada") / "decoder.onnx", options)
-    ids = masked(9, 2)
-    session.run(None, decoder_inputs([ids], [ids == MASK], [[9, 10]], np.zeros((3, 2, 16), "f4")))
+    ids, shapes = masked(9, 2), read_manifest(exported("llada")).shapes
+    session.run(None, decoder_inputs(shapes, [ids], [ids == MASK], [[9, 10]], np.zeros((3, 2, 16), "f4")))
     held = [0]
     with open(session.end_profiling()) as file:
         for node in (event["args"] for event in json.load(file) if event["cat"] == "Node"):

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from tests.support.half import rounding_session
 
-DOUBLES = ["tensorrt", "tensorrt_rtx", "cuda"]
+DOUBLES = ["tensorrt", "tensorrt_rtx", "cuda", "torch"]
 TYPES = {
     "tensor(float)": np.float32,
     "tensor(int32)": np.int32,

@@ -42,8 +42,10 @@ def largest_sizes(shapes):
         sizes = dict.fromkeys(("tokens", "kept", "keys"), patches + shapes["has_cls"])
         return sizes | {"tiles": shapes["max_batch"], "windows": any_size.get("max_windows")}
     limits = {"batch": "max_batch", "length": "max_length", "rows": "max_block"}
+    limits |= dict.fromkeys(("fresh", "cached", "record"), "max_length")
     return {axis: shapes[key] for axis, key in limits.items()} | {
         "copies": 2,
+        "sequences": 2 * shapes["max_batch"],
         "height": 2048,
         "width": 2048,
     }

@@ -221,5 +221,6 @@ def _overflows(graph: ir.Model, manifest: DecoderManifest, case: Case, scratch: 
     names = passes.tap_ranges(tapped)
     finish(tapped)
     answer = case["ids"] == manifest.mask_id
-    feeds = decoder_inputs([case["ids"]], [answer], [answer.nonzero()[0]], case["shift"])
+    rows = answer.nonzero()[0]
+    feeds = decoder_inputs(manifest.shapes, [case["ids"]], [answer], [rows], case["shift"])
     return past_limit(names, run_in_pieces(tapped, feeds, scratch)["ranges"])

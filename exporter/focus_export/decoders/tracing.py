@@ -19,21 +19,23 @@ def rotary_tables(source: DecoderSource, length: int) -> tuple[torch.Tensor, tor
 
 
 class Bidirectional(torch.nn.Module):
-    """Llama with no causal mask. Padding is on the right, so positions count from 0."""
+    """Llama with no causal mask."""
 
-    def __init__(self, source: DecoderSource, table_rows: int) -> None:
+    def __init__(self, source: DecoderSource, max_length: int) -> None:
         super().__init__()
         config = source.config
         self.model = source.skeleton().model
         with torch.device("meta"):
             parts = torch.empty(config.vocab_size, config.hidden_size).split(HEAD_ROWS)
             self.head = torch.nn.ParameterList([part.clone() for part in parts])
-            self.cos = torch.nn.Buffer(torch.empty(1, table_rows, config.head_dim))
+            self.cos = torch.nn.Buffer(torch.empty(max_length, config.head_dim))
             self.sin = torch.nn.Buffer(torch.empty_like(self.cos))
 
-    def forward(self, ids: torch.Tensor, present: torch.Tensor) -> torch.Tensor:
+    def forward(
+        self, ids: torch.Tensor, present: torch.Tensor, positions: torch.Tensor
+    ) -> torch.Tensor:
         bias = torch.where(present, 0.0, HIDDEN).unsqueeze(1).unsqueeze(1)
-        rotary = self.cos[:, : ids.shape[1]], self.sin[:, : ids.shape[1]]
+        rotary = [torch.nn.functional.embedding(positions, table) for table in (self.cos, self.sin)]
         hidden = self.model.embed_tokens(ids)
         for layer in self.model.layers:
             hidden = layer(hidden, attention_mask=bias, position_embeddings=rotary)
@@ -42,18 +44,18 @@ class Bidirectional(torch.nn.Module):
 
 
 def trace(source: DecoderSource, max_length: int) -> ir.Model:
-    """`ids`, `present` -> `logits`, in fp32."""
-    table_rows = max_length + 2  # a slice that may be the whole table would not trace
+    """`ids`, `present`, `positions` -> `logits`, in fp32."""
     examples = {
         "ids": torch.zeros(3, 2, dtype=torch.int32, device="meta"),
         "present": torch.ones(3, 2, dtype=torch.bool, device="meta"),
+        "positions": torch.zeros(3, 2, dtype=torch.int32, device="meta"),
     }
-    axes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=table_rows - 1)}
-    model = to_onnx(Bidirectional(source, table_rows), examples, ["logits"], axes)
-    tables = dict(zip(("cos", "sin"), rotary_tables(source, table_rows), strict=True))
+    axes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}
+    model = to_onnx(Bidirectional(source, max_length), examples, ["logits"], axes)
+    tables = dict(zip(("cos", "sin"), rotary_tables(source, max_length), strict=True))
     for name, weight in model.graph.initializers.items():
         if name in tables:
-            weight.const_value = ir.tensor(tables[name].numpy())
+            weight.const_value = ir.tensor(tables[name][0].numpy())
         elif name.startswith("head."):
             start = HEAD_ROWS * int(name.removeprefix("head."))
             weight.const_value = source.streamed(HEAD, slice(start, start + HEAD_ROWS))
@@ -69,4 +71,5 @@ def make_step(model: ir.Model, mask_id: int) -> None:
     passes.prune_rows(model)
     passes.tap_activations(model)
     passes.add_guidance(model, mask_id)
+    passes.add_prompt_cache(model)
     passes.lower_opset(model)

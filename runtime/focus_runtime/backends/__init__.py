@@ -16,10 +16,11 @@ from focus_runtime.manifest import DecoderManifest
 log = logging.getLogger(__name__)
 
 _ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
-_GPU = ("tensorrt", "cuda")
+_GPU = ("tensorrt", "cuda", "torch")
 _MODULES = {
     "tensorrt": "tensorrt",
     "cuda": "onnxruntime_cuda",
+    "torch": "pytorch",
     "openvino": "openvino",
     "onnxruntime": "onnxruntime_cpu",
 }
@@ -32,8 +33,11 @@ def open_backend(folder: Folder[Any], name: str) -> Any:
         raise FocusError(f"There is no backend {name!r}. Choose from {', '.join(BACKENDS)}.")
     passed_over: dict[str, UnavailableError] = {}
     for candidate in _candidates(folder, name):
+        module = import_module(f"{__name__}.{_MODULES[candidate]}")
+        # PyTorch also runs on a CPU, where `auto` has faster choices.
+        load = module.load_on_gpu if (name, candidate) == ("auto", "torch") else module.load
         try:
-            backend: Backend = import_module(f"{__name__}.{_MODULES[candidate]}").load(folder)
+            backend: Backend = load(folder)
         except UnavailableError as error:
             passed_over[candidate] = error
             continue

@@ -3,6 +3,7 @@
 import threading
 from importlib import import_module
 from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,13 @@ _TYPES: dict[str, type[np.generic]] = {
     **dict.fromkeys(("keep", "invert", "present", "answer"), np.bool_),
     **dict.fromkeys(("slots", "keys", "grid", "windows"), np.int32),
     **dict.fromkeys(("codes", "ids", "next_ids", "rows", "next_rows", "counts"), np.int32),
+    **dict.fromkeys(("start", "fresh", "record"), np.int32),
 }
+
+
+class Ports(NamedTuple):
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
 
 
 def tensor_type(name: str) -> type[np.generic]:

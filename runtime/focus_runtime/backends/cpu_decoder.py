@@ -8,7 +8,7 @@ from focus_runtime.backends.base import TensorShapes
 from focus_runtime.backends.cpu import CPU_NAME
 from focus_runtime.backends.decoder import DecoderBackend
 from focus_runtime.backends.sessions import cpu_session, session_runner
-from focus_runtime.decoding.tensors import CARRIED, INPUTS
+from focus_runtime.decoding.tensors import CARRIED
 from focus_runtime.folder import Folder
 from focus_runtime.manifest import SAMPLER, DecoderManifest
 
@@ -39,7 +39,10 @@ class CpuDecoder(DecoderBackend):
     def _write(self, name: str, array: np.ndarray) -> None:
         self._tensors[name] = array
 
+    def _swap(self, cache: str, recorded: str) -> None:
+        self._tensors[cache] = self._tensors.pop(recorded).copy()
+
     def _run(self, graph: str, shapes: TensorShapes) -> None:
-        feeds = {name: self._tensors[name][: shapes[name][0]] for name in INPUTS[graph]}
+        feeds = {name: self._tensors[name][: shapes[name][0]] for name in self.ports[graph].inputs}
         for name, array in self._runners[graph](feeds).items():
             self._tensors[CARRIED.get(name, name)] = array

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from focus_runtime.backends.base import Backend, TensorShapes, tensor_type
-from focus_runtime.decoding.tensors import Sizes, tensor_shapes
+from focus_runtime.decoding.tensors import Sizes, cache_names, graph_ports, tensor_shapes
 from focus_runtime.errors import FocusError, MismatchError
-from focus_runtime.manifest import DECODER, IMAGE_TOKENIZER, DecoderManifest
+from focus_runtime.manifest import DECODER, IMAGE_TOKENIZER, DecoderManifest, DecoderShapes
 
 
 class DecoderBackend(Backend, ABC):
@@ -23,6 +23,7 @@ class DecoderBackend(Backend, ABC):
     ) -> None:
         super().__init__(library, device, precision, max_batch)
         self.manifest = manifest
+        self.ports = {graph: graph_ports(manifest, graph) for graph in manifest.graphs}
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -36,6 +37,14 @@ class DecoderBackend(Backend, ABC):
     def run(self, graph: str, sizes: Sizes) -> None:
         """A tensor with more rows than `sizes` gives its first ones. `next_x` then replaces `x`."""
         self._run(graph, tensor_shapes(self.manifest, graph, sizes))
+
+    def swap_cache(self) -> None:
+        """What a step recorded becomes the cache. A second swap gives its memory back."""
+        for cache, recorded in cache_names(self.manifest.shapes.layers).items():
+            self._swap(cache, recorded)
+
+    @abstractmethod
+    def _swap(self, cache: str, recorded: str) -> None: ...
 
     @abstractmethod
     def read(self, name: str) -> np.ndarray:
@@ -60,17 +69,18 @@ class DecoderBackend(Backend, ABC):
             raise FocusError(f"A block holds up to {most} masks, not {rows}. Use a smaller block.")
 
     def start(self, inputs: dict[str, np.ndarray]) -> Sizes:
-        """Write what `decoder_inputs` gave."""
+        """Write what `decoder_inputs` gave. The sizes are those of an exact step."""
         self.write(**inputs)
         batch, length = inputs["ids"].shape
-        return Sizes(batch, length, len(inputs["rows"]), len(inputs["guidance"]))
+        return Sizes(batch, length, len(inputs["rows"]), len(inputs["guidance"]), length)
 
     def forward(
         self, sequences: Sequence[np.ndarray], rows: Sequence[np.ndarray], shift: np.ndarray
     ) -> None:
         """One pass, in which every mask is part of the answer."""
         answers = [ids == self.manifest.mask_id for ids in sequences]
-        self.run(DECODER, self.start(decoder_inputs(sequences, answers, rows, shift)))
+        inputs = decoder_inputs(self.manifest.shapes, sequences, answers, rows, shift)
+        self.run(DECODER, self.start(inputs))
 
     def tokenize(self, pixels: np.ndarray) -> None:
         self.write(pixels=pixels)
@@ -78,20 +88,27 @@ class DecoderBackend(Backend, ABC):
 
 
 def decoder_inputs(
+    shapes: DecoderShapes,
     sequences: Sequence[np.ndarray],
     answers: Sequence[np.ndarray],
     rows: Sequence[np.ndarray],
     shift: np.ndarray,
     guidance: float = 0,
 ) -> dict[str, np.ndarray]:
-    """Padding goes on the right, so positions need no input."""
+    """Those of an exact step. Padding goes on the right."""
+    ids, weights = padded(sequences, 0), [guidance + 1, -guidance] if guidance else [1]
+    unused = np.zeros((len(weights) * len(ids), shapes.heads, 1, shapes.head_size), np.float32)
     return {
-        "ids": padded(sequences, 0),
+        "ids": ids,
         "present": padded([np.ones(len(ids)) for ids in sequences], 0).astype(bool),
         "answer": padded(answers, 0).astype(bool),
         "rows": np.ascontiguousarray(padded(rows, -1).T),
         "shift": shift,
-        "guidance": np.array([guidance + 1, -guidance] if guidance else [1], np.float32),
+        "guidance": np.array(weights, np.float32),
+        "start": np.zeros(len(ids), np.int32),
+        "fresh": np.arange(ids.shape[1], dtype=np.int32),
+        "record": np.zeros(1, np.int32),
+        **dict.fromkeys(cache_names(shapes.layers), unused),
     }
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from focus_runtime.backends.base import TensorShapes, precision_as_written, tensor_type
 from focus_runtime.backends.decoder import DecoderBackend
 from focus_runtime.cuda.device import Device, Handle
-from focus_runtime.decoding.tensors import CARRIED, OUTPUTS
-from focus_runtime.manifest import DecoderManifest
+from focus_runtime.decoding.tensors import CARRIED
+from focus_runtime.manifest import DECODER, DecoderManifest
 
 
 class GpuDecoder(DecoderBackend):
@@ -56,17 +56,23 @@ class GpuDecoder(DecoderBackend):
     def _write(self, name: str, array: np.ndarray) -> None:
         self._device.upload(self._reserve(name, array.nbytes), array)
 
+    def _swap(self, cache: str, recorded: str) -> None:
+        self._bound.pop(DECODER, None)
+        buffers, sizes = self._buffers, self._capacities
+        buffers[cache], buffers[recorded] = buffers[recorded], buffers[cache]
+        sizes[cache], sizes[recorded] = sizes[recorded], sizes[cache]
+
     def _run(self, graph: str, shapes: TensorShapes) -> None:
         if self._bound.get(graph) != shapes:
             self._device.synchronize()
             self._bound.pop(graph, None)
-            for name in OUTPUTS[graph]:
+            for name in self.ports[graph].outputs:
                 self._reserve(name, _bytes(name, shapes))
             self._bind(graph, shapes)
             self._bound[graph] = shapes
         self._shapes.update(shapes)
         self._enqueue(graph)
-        for name in OUTPUTS[graph]:
+        for name in self.ports[graph].outputs:
             if name in CARRIED:
                 target = int(self._buffers[CARRIED[name]])
                 self._device.copy(target, self._buffers[name], _bytes(name, shapes))

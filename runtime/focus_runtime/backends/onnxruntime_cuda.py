@@ -13,7 +13,6 @@ from focus_runtime.backends.gpu import GpuBackend
 from focus_runtime.backends.gpu_decoder import GpuDecoder
 from focus_runtime.backends.sessions import onnxruntime, session_options
 from focus_runtime.cuda.device import Device, Handle, find_gpu
-from focus_runtime.decoding import tensors
 from focus_runtime.errors import UnavailableError
 from focus_runtime.folder import Folder
 from focus_runtime.manifest import STAGES, DecoderManifest, EncoderManifest
@@ -69,8 +68,7 @@ class OnnxRuntimeCudaDecoder(GpuDecoder):
             )
 
     def _bind(self, graph: str, shapes: TensorShapes) -> None:
-        ports = tensors.INPUTS[graph], tensors.OUTPUTS[graph]
-        session = self._sessions[graph]
+        session, ports = self._sessions[graph], self.ports[graph]
         self._bindings[graph] = _Binding(session, self._device, ports, shapes, self._buffers)
 
     def _enqueue(self, graph: str) -> None:

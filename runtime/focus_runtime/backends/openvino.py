@@ -12,7 +12,6 @@ import numpy as np
 from focus_runtime.backends.base import Backend, require
 from focus_runtime.backends.cpu import CpuBackend
 from focus_runtime.backends.cpu_decoder import CpuDecoder, Runner
-from focus_runtime.decoding.tensors import OUTPUTS
 from focus_runtime.errors import MismatchError, UnavailableError
 from focus_runtime.folder import Folder
 from focus_runtime.manifest import DECODER, STAGES, EncoderManifest
@@ -58,11 +57,11 @@ def _decoder_graph(path: Path, *, bf16: bool) -> Runner:
         # OpenVINO's own files carry this mark. Without it, it keeps a second, widened copy.
         if node.get_type_name() == "Convert" and _is_narrow_weight(node.input_value(0)):
             node.get_rt_info()["decompression_0"] = ""
-    request = _request(model, bf16=bf16)
+    names, request = [port.any_name for port in model.outputs], _request(model, bf16=bf16)
 
     def run(feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        results = request.infer(feeds, share_outputs=True)
-        return {name: results[name] for name in OUTPUTS[path.name]}
+        results = request.infer(feeds, share_inputs=True, share_outputs=True)
+        return dict(zip(names, results.values(), strict=True))
 
     return run
 

@@ -1,11 +1,10 @@
 """The tensors of an encoder's two stages. docs/engine-folder.md says what each means."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
-from focus_runtime.backends.base import TensorShapes
+from focus_runtime.backends.base import Ports, TensorShapes
 from focus_runtime.manifest import FORMAT_VERSION, EncoderManifest, Recipe, Shapes
 from focus_runtime.masking import Masking
 from focus_runtime.preprocessing import Tiles
@@ -15,11 +14,6 @@ HIDDEN = -30000.0  # an offset that hides a token, and still fits fp16
 USUAL_SIDE = 40  # in patches: about a VGA photo, which engines for any size are tuned for
 
 Feeds = dict[str, np.ndarray]
-
-
-class Ports(NamedTuple):
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
 
 
 def stage_ports(

@@ -9,7 +9,6 @@ from focus_runtime.backends.base import Backend, TensorShapes
 from focus_runtime.backends.gpu import GpuBackend
 from focus_runtime.backends.gpu_decoder import GpuDecoder
 from focus_runtime.cuda.device import Device, Gpu, Handle, find_gpu
-from focus_runtime.decoding import tensors
 from focus_runtime.errors import FocusError, UnavailableError
 from focus_runtime.folder import Folder
 from focus_runtime.manifest import Build, DecoderManifest, EncoderManifest
@@ -127,8 +126,7 @@ class TensorRtDecoder(GpuDecoder):
 
     def _bind(self, graph: str, shapes: TensorShapes) -> None:
         context = self._context(graph)
-        ports = tensors.INPUTS[graph], tensors.OUTPUTS[graph]
-        self._trt.bind(context, *ports, shapes, self._buffers)
+        self._trt.bind(context, *self.ports[graph], shapes, self._buffers)
         # For these shapes, not the profile's largest. The graphs never overlap, so they share it.
         size = context.update_device_memory_size_for_shapes()
         context.set_device_memory(int(self._reserve("scratch", size)), size)

@@ -68,6 +68,8 @@ class Decoder:
         guidance: float = 0,
         stop: bool = True,
         strength: float | None = None,
+        refresh: int = 1,
+        threshold: float = 1,
         on_step: Callable[[int, np.ndarray], None] | None = None,
     ) -> Any:
         """Answer a question about a path, PIL image or uint8 array.
@@ -76,7 +78,8 @@ class Decoder:
         its images cannot be read, the BatchError holds the other answers.
         """
         check_whole("length", length, 1)
-        settings = Settings(steps, block, temperature, seed, guidance, stop)
+        settings = Settings(steps, block, temperature, seed, guidance, stop, refresh, threshold)
+        settings.check_fits(self.manifest)
         uvc = self.uvc
         shift = self._shift(uvc, strength)
         self.backend.check_rows(min(length, block))
@@ -112,12 +115,14 @@ class Decoder:
         guidance: float = 0,
         stop: bool = False,
         strength: float | None = None,
+        refresh: int = 1,
+        threshold: float = 1,
     ) -> Any:
         """`[batch, length]` ids with their masks filled. Unequal lengths give a list.
 
         Padding is where `attention_mask` is 0. It is not attended to, and comes back unchanged.
         """
-        settings = Settings(steps, block, temperature, seed, guidance, stop)
+        settings = Settings(steps, block, temperature, seed, guidance, stop, refresh, threshold)
         given = TokenIds(input_ids, attention_mask, self.manifest.shapes)
         shift = self._shift(self.uvc, strength)
         return given.refilled(unmask(self.backend, given.sequences, shift, settings))

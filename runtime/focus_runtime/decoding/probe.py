@@ -67,6 +67,7 @@ def examine(backend: DecoderBackend, case: Case) -> Findings:
             temperature=[0],
             noise=np.zeros((len(rows), manifest.shapes.draws)),
             total=[0],
+            threshold=[np.inf],
         )
         backend.run(SAMPLER, Sizes(length=len(ids), rows=len(rows)))
         commits_agree = np.array_equal(backend.read("ids")[0], case["next_ids"])

@@ -48,7 +48,7 @@ Type Port::type() const {
   };
   if (is_among({"keep", "invert", "present", "answer"})) return Type::kBool;
   if (is_among({"slots", "keys", "grid", "windows", "codes", "ids", "next_ids", "rows", "next_rows",
-                "counts"}))
+                "counts", "start", "fresh", "record"}))
     return Type::kInt32;
   return name == "pixels" ? Type::kUint8 : name == "count" ? Type::kInt64 : Type::kFloat;
 }

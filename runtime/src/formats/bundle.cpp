@@ -6,6 +6,7 @@
 namespace libfocus {
 namespace {
 
+constexpr int kFormatVersion = 2;
 constexpr size_t kMostBytes = 1 << 27;
 constexpr char kRemedy[] = "Copy it again, or make it anew.";
 
@@ -92,7 +93,7 @@ void Bundle::check_fits(const Manifest& manifest) const {
 
 Bundle parse_bundle(std::string_view source, const fs::path& path) try {
   const Json file = Json::parse(source);
-  read_format_version(file, text(path));
+  read_format_version(file, text(path), kFormatVersion);
   const std::string body = compact_member(source, "bundle");
   if (sha256_of_text(body) != file["sha256"].string())
     throw BadFile(path, " does not match its checksum, so it was edited or damaged. ", kRemedy);

@@ -128,11 +128,11 @@ std::string compact_member(std::string_view document, std::string_view key) {
   return member;
 }
 
-int read_format_version(const Json& document, const std::string& file) {
+int read_format_version(const Json& document, const std::string& file, int newest) {
   const int64_t version = document["format_version"].integer(1, INT32_MAX);
-  if (version > kFormatVersion)
-    throw BadFile(file, " has format version ", version, ", and this release reads up to ",
-                  kFormatVersion, ". Upgrade libfocus.");
+  if (version > newest)
+    throw BadFile(file, " has format version ", version, ", and this release reads up to ", newest,
+                  ". Upgrade libfocus.");
   return int(version);
 }
 

@@ -16,8 +16,6 @@
 
 namespace libfocus {
 
-constexpr int kFormatVersion = 2;  // of manifests and of bundles
-
 // A reader turns this into a BadFile with the file's name and the remedy.
 struct JsonFault : std::runtime_error {
   using std::runtime_error::runtime_error;
@@ -53,6 +51,6 @@ class Json {
 std::string compact_member(std::string_view document, std::string_view key);
 
 // Read first, so that a newer file is not called damaged.
-int read_format_version(const Json& document, const std::string& file);
+int read_format_version(const Json& document, const std::string& file, int newest);
 
 }  // namespace libfocus

@@ -5,6 +5,8 @@
 namespace libfocus {
 namespace {
 
+constexpr int kFormatVersion = 3;
+constexpr int64_t kMostLayers = 1024;
 constexpr size_t kMostBytes = 1 << 20;
 constexpr int64_t kMostSize = 1 << 22;  // far above any model's, and two of them multiply safely
 constexpr int64_t kMostSide = 8192;
@@ -84,7 +86,7 @@ Layout read_layout(const Json& json, const DecoderModel& model) {
 DecoderModel read_decoder(const Json& json) {
   const Json shapes = json["shapes"];
   DecoderModel model{};
-  model.layers = positive(shapes["layers"]);
+  model.layers = shapes["layers"].integer(1, kMostLayers);
   model.heads = positive(shapes["heads"]);
   model.head_size = positive(shapes["head_size"]);
   model.vocabulary = positive(shapes["vocabulary"]);
@@ -152,7 +154,7 @@ Recipe read_recipe(const Json& json) {
 Manifest parse_manifest(std::string source, const fs::path& path) try {
   const Json json = Json::parse(source);
   Manifest manifest{};
-  manifest.format_version = read_format_version(json, text(path));
+  manifest.format_version = read_format_version(json, text(path), kFormatVersion);
   manifest.json = std::move(source);
   manifest.family = json["family"].string();
   manifest.source = read_source(json["source"]);
@@ -169,6 +171,7 @@ Manifest parse_manifest(std::string source, const fs::path& path) try {
     manifest.encoder = read_encoder(json);
   } else {
     manifest.decoder = read_decoder(json);
+    manifest.decoder->decodes_fast = manifest.format_version >= 3;
   }
   check_listed(manifest);
   return manifest;

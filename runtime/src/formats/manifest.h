@@ -81,6 +81,7 @@ struct DecoderModel {
   Ids end_ids;  // end of text comes first
   std::optional<Layout> layout;
   std::optional<ImageTokenizer> image_tokenizer;
+  bool decodes_fast;  // its graphs take a cache and a threshold
 
   Shape shift_shape() const { return {layers, heads, head_size}; }
   // The random numbers that one proposal takes.

@@ -1,5 +1,6 @@
 #include "pipelines/decoder.h"
 
+#include <numeric>
 #include <random>
 
 #include "pipelines/comparison.h"
@@ -22,19 +23,33 @@ std::vector<float> gumbel_noise(uint64_t seed, uint32_t block, uint32_t step, si
   return noise;
 }
 
+Ids first_positions(int64_t count) {
+  Ids positions(count);
+  std::iota(positions.begin(), positions.end(), 0);
+  return positions;
+}
+
 }  // namespace
 
-Decoding::Decoding(const focus_decode_options& options, bool stop_at_end)
+Decoding::Decoding(const DecoderModel& model, const focus_decode_options& options, bool stop_at_end)
     : steps(options.steps),
       block(options.block),
+      refresh(options.refresh),
       temperature(options.temperature),
       guidance(options.guidance),
+      threshold(options.threshold),
       seed(options.has_seed || !temperature ? options.seed : std::random_device()()),
       stop(stop_at_end) {
   if (steps < 0)
     throw BadArgument("`steps` must be a whole number from 1, or 0 for the usual, not ", steps,
                       ".");
   if (block < 1) throw BadArgument("`block` must be a whole number from 1, not ", block, ".");
+  if (refresh < 1) throw BadArgument("`refresh` must be a whole number from 1, not ", refresh, ".");
+  if (!(0 < threshold && threshold <= 1))
+    throw BadArgument("The threshold is a probability above 0 and up to 1, not ", threshold, ".");
+  if (!model.decodes_fast && (refresh > 1 || threshold < 1))
+    throw BadArgument(
+        "A folder from before format 3 takes no refresh or threshold. Export it again.");
   for (const auto& [name, value] : {std::pair("temperature", temperature), {"guidance", guidance}})
     if (!(0 <= value && value <= kMostScale))
       throw BadArgument("The ", name, " is 0 to ", kMostScale, ", not ", value, ".");
@@ -65,7 +80,7 @@ bool ends_answer(const DecoderModel& model, int32_t id) {
 Decoder::Decoder(const DecoderModel& model, const Backend& backend, void* stream)
     : workspace(backend, stream), model_(model), backend_(backend) {
   if (!backend.gpu) return;
-  // Room for the largest call, so that none allocates.
+  // Room for the largest exact call, so that none allocates. A cache is large, and grows in use.
   const DecoderSizes most{model.max_length, model.max_block, 2};
   workspace.bind({decoder_ports(model, most), sampler_ports(model, most)});
   if (const auto& image = model.image_tokenizer)
@@ -107,7 +122,16 @@ DecoderSizes Decoder::start(const Ids& ids, const Ids& answer, const Ids& rows,
   workspace.write("temperature", std::vector{float(decoding.temperature)});
   workspace.write("noise", std::vector<float>(rows.size() * model_.draws()));
   workspace.write("total", std::vector{0.0f});
-  return {int64_t(ids.size()), int64_t(rows.size()), int64_t(guidance.size())};
+  const double sure = decoding.threshold;  // the sampler ranks by log-odds
+  workspace.write("threshold",
+                  std::vector{sure < 1 ? float(std::log(sure / (1 - sure))) : INFINITY});
+  const DecoderSizes sizes{int64_t(ids.size()), int64_t(rows.size()), int64_t(guidance.size())};
+  workspace.write("start", Ids{0});
+  workspace.write("fresh", first_positions(sizes.length));
+  workspace.write("record", first_positions(std::max(answer.empty() ? 0 : answer.front(), 1)));
+  for (const auto& [cache, recorded] : cache_ports(model_, sizes))
+    workspace.write(cache.name, std::vector<float>(elements(cache.shape)));
+  return sizes;
 }
 
 void Decoder::forward(const DecoderSizes& sizes) {
@@ -124,19 +148,40 @@ void Decoder::commit(const DecoderSizes& sizes, int32_t count) {
     workspace.read(next, workspace.reserve(next.name.substr(sizeof "next"), next.bytes()));
 }
 
+// What a step recorded becomes the cache. A second swap gives its memory back.
+void Decoder::swap_cache(int32_t start) {
+  for (const auto& [cache, recorded] : cache_ports(model_, {1, 1}))
+    workspace.swap(cache.name, recorded.name);
+  workspace.write("start", Ids{start});
+}
+
 // The ids stay on the device from a block's first step to its last.
 Ids Decoder::fill(const DecoderSizes& whole, const Block& block, uint32_t number,
-                  const Decoding& decoding) {
-  DecoderSizes sizes = whole;
-  for (int32_t step = 0, left = int32_t(whole.rows); step < block.steps;
-       left -= block.count_at(step++)) {
+                  int32_t prompt_length, const Decoding& decoding) {
+  bool holds_cache = false;
+  for (int32_t step = 0, left = int32_t(whole.rows); left && step < block.steps; ++step) {
+    DecoderSizes sizes = whole;
+    if (holds_cache != bool(step % decoding.refresh))
+      swap_cache((holds_cache = !holds_cache) ? prompt_length : 0);
+    if (holds_cache) {
+      sizes.fresh -= prompt_length;
+      sizes.cached = std::max(prompt_length, 1);
+    } else if (decoding.refresh > 1 && step < block.steps - 1) {
+      sizes.record = std::max(prompt_length, 1);
+    }
     sizes.rows = std::min(round_up(left, backend_.gpu ? kGpuRowMultiple : 1), whole.rows);
     if (decoding.temperature)
       workspace.write("noise",
                       gumbel_noise(decoding.seed, number, step, sizes.rows * model_.draws()));
     forward(sizes);
     commit(sizes, block.count_at(step));
+    left -= block.count_at(step);
+    if (decoding.threshold < 1) {  // only then does the host wait to learn how many masks are left
+      const Ids rows = workspace.read<int32_t>({"rows", {sizes.rows}});
+      left = int32_t(rows.size() - std::count(rows.begin(), rows.end(), -1));
+    }
   }
+  if (holds_cache) swap_cache(0);
   require_finite({"total", {1}});
   return workspace.read<int32_t>({"ids", {whole.length}});
 }
@@ -152,7 +197,8 @@ Ids Decoder::unmask(Ids ids, const std::vector<float>& shift, const Decoding& de
   workspace.finish([&] {
     for (uint32_t number = 0; number < blocks.size(); ++number) {
       const Ids& rows = blocks[number].positions;
-      ids = fill(start(ids, answer, rows, shift, decoding), blocks[number], number, decoding);
+      ids = fill(start(ids, answer, rows, shift, decoding), blocks[number], number, answer.front(),
+                 decoding);
       const auto ends = [&](int32_t position) { return ends_answer(model_, ids[position]); };
       if (decoding.stop && std::any_of(rows.begin(), rows.end(), ends)) break;
     }

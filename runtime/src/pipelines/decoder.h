@@ -8,10 +8,10 @@
 namespace libfocus {
 
 struct Decoding {
-  Decoding(const focus_decode_options& options, bool stop_at_end);
+  Decoding(const DecoderModel& model, const focus_decode_options& options, bool stop_at_end);
 
-  int32_t steps, block;
-  double temperature, guidance;
+  int32_t steps, block, refresh;
+  double temperature, guidance, threshold;
   uint64_t seed;
   bool stop;
 };
@@ -33,8 +33,9 @@ class Decoder {
   Workspace workspace;
 
  private:
-  Ids fill(const DecoderSizes& whole, const Block& block, uint32_t number,
+  Ids fill(const DecoderSizes& whole, const Block& block, uint32_t number, int32_t prompt_length,
            const Decoding& decoding);
+  void swap_cache(int32_t start);
   void require_finite(const Port& tensor);
 
   const DecoderModel& model_;

@@ -55,10 +55,11 @@ Profile decoder_profile(const DecoderModel& model, const std::string& graph) {
   const auto inputs = [&](const DecoderSizes& sizes) {
     return (graph == kDecoder ? decoder_ports : sampler_ports)(model, sizes).inputs;
   };
+  const int64_t most = model.max_length;
   return {inputs({1, 1}),
           inputs({std::min(usual_codes + 256, model.max_length),
                   std::min<int64_t>(128, model.max_block)}),
-          inputs({model.max_length, model.max_block, 2, model.max_batch})};
+          inputs({most, model.max_block, 2, model.max_batch, most, most, most})};
 }
 
 }  // namespace
@@ -104,30 +105,53 @@ Ports stage2_ports(const Manifest& manifest, const EncoderSizes& sizes) {
   return ports;
 }
 
+std::vector<std::pair<Port, Port>> cache_ports(const DecoderModel& model,
+                                               const DecoderSizes& sizes) {
+  const auto port = [&](const char* name, int64_t number, int64_t positions) {
+    return Port{text(name, number),
+                {sizes.copies * sizes.batch, model.heads, positions, model.head_size}};
+  };
+  std::vector<std::pair<Port, Port>> ports;
+  for (int64_t n = 0; model.decodes_fast && n < 2 * model.layers; ++n)
+    ports.emplace_back(port("cache_", n, sizes.cached), port("recorded_", n, sizes.record));
+  return ports;
+}
+
 Ports decoder_ports(const DecoderModel& model, const DecoderSizes& sizes) {
   const Shape by_position{sizes.batch, sizes.length};
-  return {kDecoder,
-          {{"ids", by_position},
-           {"present", by_position},
-           {"answer", by_position},
-           {"shift", model.shift_shape()},
-           {"rows", {sizes.rows, sizes.batch}},
-           {"guidance", {sizes.copies}}},
-          {{"logits", {sizes.batch, sizes.rows, model.vocabulary}},
-           {"activations", {sizes.batch, model.layers, model.heads * model.head_size}}}};
+  Ports ports{kDecoder,
+              {{"ids", by_position},
+               {"present", by_position},
+               {"answer", by_position},
+               {"shift", model.shift_shape()},
+               {"rows", {sizes.rows, sizes.batch}},
+               {"guidance", {sizes.copies}}},
+              {{"logits", {sizes.batch, sizes.rows, model.vocabulary}},
+               {"activations", {sizes.batch, model.layers, model.heads * model.head_size}}}};
+  if (model.decodes_fast)
+    ports.inputs.insert(
+        ports.inputs.end(),
+        {{"start", {sizes.batch}}, {"fresh", {sizes.fresh}}, {"record", {sizes.record}}});
+  for (const auto& [cache, recorded] : cache_ports(model, sizes)) {
+    ports.inputs.push_back(cache);
+    ports.outputs.push_back(recorded);
+  }
+  return ports;
 }
 
 Ports sampler_ports(const DecoderModel& model, const DecoderSizes& sizes) {
   const Shape ids{sizes.batch, sizes.length}, rows{sizes.rows, sizes.batch};
-  return {kSampler,
-          {{"logits", {sizes.batch, sizes.rows, model.vocabulary}},
-           {"ids", ids},
-           {"rows", rows},
-           {"counts", {sizes.batch}},
-           {"temperature", {1}},
-           {"noise", {sizes.rows, model.draws()}},
-           {"total", {sizes.batch}}},
-          {{"next_ids", ids}, {"next_rows", rows}, {"next_total", {sizes.batch}}}};
+  Ports ports{kSampler,
+              {{"logits", {sizes.batch, sizes.rows, model.vocabulary}},
+               {"ids", ids},
+               {"rows", rows},
+               {"counts", {sizes.batch}},
+               {"temperature", {1}},
+               {"noise", {sizes.rows, model.draws()}},
+               {"total", {sizes.batch}}},
+              {{"next_ids", ids}, {"next_rows", rows}, {"next_total", {sizes.batch}}}};
+  if (model.decodes_fast) ports.inputs.push_back({"threshold", {1}});
+  return ports;
 }
 
 Ports image_tokenizer_ports(const ImageTokenizer& model, Size image) {

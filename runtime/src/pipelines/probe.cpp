@@ -90,7 +90,7 @@ void probe_decoder(const DecoderModel& model, const Backend& backend, const Npz&
   }
   decoder.workspace.finish([&] {
     const DecoderSizes sizes =
-        decoder.start(ids, rows, rows, shift, {focus_default_decode_options(), false});
+        decoder.start(ids, rows, rows, shift, {model, focus_default_decode_options(), false});
     decoder.forward(sizes);
     compare(logits);
     compare({"activations", {model.layers, model.heads * model.head_size}});

@@ -24,6 +24,11 @@ void Workspace::write(const std::string& name, const void* data, size_t bytes, M
   device->copy_in(reserve(name, bytes), data, bytes, source);
 }
 
+void Workspace::swap(const std::string& one, const std::string& other) {
+  bound_.clear();
+  std::swap(buffers_[one], buffers_[other]);
+}
+
 void Workspace::read(const Port& tensor, void* into) {
   device->copy(into, reserve(tensor.name, tensor.bytes()), tensor.bytes());
 }

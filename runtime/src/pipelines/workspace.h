@@ -20,6 +20,8 @@ class Workspace {
   }
   void write(const std::string& name, const void* data, size_t bytes, Memory source);
 
+  void swap(const std::string& one, const std::string& other);
+
   // `into` is filled by the next wait.
   void read(const Port& tensor, void* into);
   template <class T>

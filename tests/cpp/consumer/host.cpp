@@ -83,6 +83,8 @@ class Call {
     decoding_.block = int32_t(request.number("block", decoding_.block));
     decoding_.temperature = request.number("temperature");
     decoding_.guidance = request.number("guidance");
+    decoding_.refresh = int32_t(request.number("refresh", 1));
+    decoding_.threshold = request.number("threshold", 1);
     decoding_.has_seed = request.count("seed");
     decoding_.seed = whole("seed");
     decoding_.has_strength = request.count("strength");
