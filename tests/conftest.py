@@ -161,6 +161,16 @@ def exported(models, decoder_models, once):
     return get
 
 
+@pytest.fixture(scope="session")
+def calibration_photos(once):
+    def write(folder):
+        folder.mkdir()
+        for seed in range(6):
+            picture(seed=100 + seed).save(folder / f"{seed}.png")
+
+    return once("calibration photos", write)
+
+
 @pytest.fixture(scope="session", params=["mmada", "lumina"])
 def golden(request, shared, exported, tmp_path_factory):
     """A folder, its bundle, and what the methods' authors' own code gave."""

@@ -90,7 +90,7 @@ def add_export_options(command: argparse.ArgumentParser, family: str) -> None:
     )
     add(
         "--precision",
-        choices=("fp32", "fp16", "bf16"),
+        choices=("fp32", "fp16", "bf16", "int8", *(["int4"] if family in DECODERS else [])),
         help="default: half precision, or fp32 on a CPU that has no bf16",
     )
     (add_decoder_options if family in DECODERS else add_encoder_options)(command, family)
@@ -105,7 +105,7 @@ def add_encoder_options(command: argparse.ArgumentParser, family: str) -> None:
     commands.add_selection(command)
     add("--source-layers", type=layer_range, metavar="A-B", help="where importance is measured")
     add("--focus-layers", type=layer_range, metavar="A-B", help="where tokens are hidden")
-    add("--images", type=Path, metavar="DIR", help="also verify and measure ranges on 16 of these")
+    add("--images", type=Path, metavar="DIR", help="photos to verify on, and to calibrate int8 on")
     add(
         "--max-tiles", type=positive, metavar="N", help="per image, overview included; 1: no tiling"
     )

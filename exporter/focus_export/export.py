@@ -3,28 +3,38 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
 from PIL import Image
 
 from focus_calibration import RECIPES, choose_recipe
-from focus_export.expectations import Expectations, Expected, Sample, built_in_sample, read_samples
+from focus_export.expectations import (
+    SMALL_SIDE,
+    Expectations,
+    Expected,
+    Sample,
+    built_in_sample,
+    read_samples,
+)
 from focus_export.families import ONNX, get_family
+from focus_export.int8 import quantize, split_images
+from focus_export.measuring import find_overflows
 from focus_export.opening import open_source
-from focus_export.overflow import find_overflows
 from focus_export.publishing import Exported, publish
-from focus_export.samples import extreme_tiles, images_in
+from focus_export.samples import extreme_tiles, images_in, scene
 from focus_export.sources import EncoderSource, refusing
 from focus_export.staging import CPU_CHUNK, GPU_CHUNK, HALF_TYPES, make_stages, save_graph
 from focus_export.targets import choose_lowering
 from focus_export.verify import Report, compare
 from focus_passes import dpp_graph, loop_over_queries, set_precision
-from focus_runtime import load
+from focus_runtime import FocusError, load
 from focus_runtime.bundle import Bundle, read_bundle, write_bundle
 from focus_runtime.folder import check_replaceable, records, write_manifest
+from focus_runtime.images import read_image
 from focus_runtime.manifest import (
     BUNDLE,
     SELECTION,
@@ -57,6 +67,7 @@ class _Job:
     max_batch: int | None
     samples: Sequence[Sample]
     bundle: Bundle | None
+    calibration: Sequence[Path]  # for int8
 
 
 def export(
@@ -65,7 +76,7 @@ def export(
     *,
     model: str | None = None,
     target: Target | None = None,
-    precision: Precision | None = None,
+    precision: Precision | Literal["int8"] | None = None,
     bundle: Path | None = None,
     strategy: Strategy | None = None,
     ratio: float | None = None,
@@ -86,10 +97,13 @@ def export(
     overflows_fp16 = family != ONNX and get_family(family).overflows_fp16
     lowering = choose_lowering(target, precision, overflows_fp16=overflows_fp16)
     given = read_bundle(bundle) if bundle else None
-    samples = [
-        built_in_sample(),
-        *read_samples(images_in(images) if images else [], every_tile=False),
-    ]
+    if lowering.integers == "int4":
+        raise FocusError("int4 is for decoders. An encoder takes --precision int8.")
+    calibration, checked = (
+        split_images(images) if lowering.integers else ([], images_in(images) if images else [])
+    )
+    read_samples(calibration, every_tile=False)
+    samples = [built_in_sample(), *read_samples(checked, every_tile=False)]
     source = open_source(family, model, None, **options)
     recipe = choose_recipe(
         family,
@@ -103,7 +117,17 @@ def export(
     )
     processor = source.image_processor(max_tiles, max_pixels)
     preprocessing = source.preprocessing(processor)
-    job = _Job(source, processor, preprocessing, recipe, lowering.target, max_batch, samples, given)
+    job = _Job(
+        source,
+        processor,
+        preprocessing,
+        recipe,
+        lowering.target,
+        max_batch,
+        samples,
+        given,
+        calibration,
+    )
 
     def write(precision: Precision, folder: Path) -> Callable[[], Report]:
         with refusing(source.model):
@@ -126,6 +150,9 @@ def _write_folder(job: _Job, precision: Precision, folder: Path) -> Expectations
     traced, for_gpu = loaded.graph(job.processor), job.target != "cpu"
     shapes = job.source.shapes(traced, job.preprocessing, job.max_batch)
     stages = make_stages(traced, job.source.geometry, shapes, job.recipe, for_gpu=for_gpu)
+    quantization = None
+    if job.calibration:
+        quantization = quantize(stages, shapes, _calibration(job, shapes), folder, for_gpu=for_gpu)
     if half := HALF_TYPES.get(graph_precision(job.target, precision)):
         overflows: list[set[str]] = [set(), set()]  # bf16 has the range of fp32
         if precision == "fp16":
@@ -144,6 +171,7 @@ def _write_folder(job: _Job, precision: Precision, folder: Path) -> Expectations
         source=loaded.source,
         target=job.target,
         precision=precision,
+        quantization=quantization,
         recipe=job.recipe,
         preprocessing=job.preprocessing,
         shapes=shapes,
@@ -169,6 +197,15 @@ def _write_probe(folder: Path, expected: Expected) -> None:
         slots=slots_from_keep(expected.keep[-1:]),
         embeddings=expected.masked[-1:],
     )
+
+
+def _calibration(job: _Job, shapes: Shapes) -> Iterator[Tiles]:
+    """A tile from the middle of each image and its last, or a small copy of one of any size."""
+    for picture in chain([scene()], map(read_image, job.calibration)):
+        if shapes.any_size:
+            picture.thumbnail((SMALL_SIDE, SMALL_SIDE))
+        tiles = prepare(picture, job.preprocessing, shapes.square_size)
+        yield tiles[sorted({len(tiles.pixels) // 2, len(tiles.pixels) - 1})]
 
 
 def _loud(job: _Job, shapes: Shapes, expectations: Expectations) -> Iterator[Tiles]:

@@ -45,7 +45,14 @@ def publish(out: Path, lowering: Lowering, write: Writer, *, verify: bool) -> Ex
             return attempt(candidate)
         except MismatchError as error:
             log.warning("%s\nThe default precision fails, so exporting in %s.", error, following)
-    return attempt(lowering.precisions[-1])
+    try:
+        return attempt(lowering.precisions[-1])
+    except MismatchError as error:
+        if not lowering.integers:
+            raise
+        raise MismatchError(
+            f"{error}\n{lowering.integers} is too coarse for this model. Leave out --precision."
+        ) from error
 
 
 def _release_memory() -> None:

@@ -136,9 +136,11 @@ def encode_masked(
 
     with ExitStack() as hooks:
         for layer in source:
-            hooks.enter_context(_attending(_attention(layer), record))
+            hooks.enter_context(_attending(attention_of(layer), record))
         hooks.enter_context(source[-1].register_forward_hook(decide))
-        for attention in (_attention(layers[number]) for number in inclusive(recipe.focus_layers)):
+        for attention in (
+            attention_of(layers[number]) for number in inclusive(recipe.focus_layers)
+        ):
             if recipe.averages_values:
                 values = attention.v_proj if hasattr(attention, "v_proj") else attention.qkv
                 hooks.enter_context(values.register_forward_hook(average))
@@ -148,7 +150,7 @@ def encode_masked(
     return Masked(**found, embeddings=embeddings)
 
 
-def _attention(layer: Any) -> Any:
+def attention_of(layer: Any) -> Any:
     return next(part for part in layer.children() if type(part).__name__.endswith("Attention"))
 
 

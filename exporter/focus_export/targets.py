@@ -10,7 +10,7 @@ from focus_runtime.backends.openvino import check_bf16
 from focus_runtime.backends.pytorch import check_torch_gpu
 from focus_runtime.build import find_builder
 from focus_runtime.cuda.device import find_gpu
-from focus_runtime.manifest import Precision, Target
+from focus_runtime.manifest import Integers, Precision, Target
 from focus_runtime.tensorrt_library import find_libraries
 
 log = logging.getLogger(__name__)
@@ -23,11 +23,12 @@ class Lowering:
     target: Target
     precisions: tuple[Precision, ...]  # the first that passes verification is used
     backend: str  # what verifies the folder on this machine
+    integers: Integers | None
 
 
 def choose_lowering(
     target: Target | None,
-    precision: Precision | None,
+    precision: Precision | Integers | None,
     *,
     decoder: bool = False,
     overflows_fp16: bool = False,
@@ -46,8 +47,10 @@ def choose_lowering(
             ) from error
     elif (target, precision) == ("cpu", "bf16"):
         check_bf16()
-    precisions = (precision,) if precision else _defaults(target, decoder, overflows_fp16)
-    return Lowering(target, precisions, backend)
+    defaults = _defaults(target, decoder, overflows_fp16)
+    if precision == "int8" or precision == "int4":
+        return Lowering(target, defaults[:1], backend, precision)
+    return Lowering(target, (precision,) if precision else defaults, backend, None)
 
 
 def _cuda_backend() -> str:

@@ -9,6 +9,7 @@ from focus_passes.fixed_shapes import fix_shapes, free_batch
 from focus_passes.gather_keys import gather_keys
 from focus_passes.guidance import add_guidance
 from focus_passes.half_emulation import emulate_half
+from focus_passes.integer_weights import integer_weights, rounded_weights
 from focus_passes.layers import find_layers
 from focus_passes.lower_opset import lower_opset
 from focus_passes.mask_input import add_mask_input
@@ -26,6 +27,7 @@ from focus_passes.sampler_graph import sampler_graph
 from focus_passes.selection_input import add_selection_input
 from focus_passes.shift_input import add_shift_input
 from focus_passes.simplify import simplify
+from focus_passes.smoothing import smooth, tap_channels
 from focus_passes.split import split_stages
 from focus_passes.streaming import Streamed
 from focus_passes.taps import tap_attention, tap_features, tap_importance, tap_total
@@ -49,19 +51,23 @@ __all__ = [
     "free_batch",
     "gather_keys",
     "gelu_as_sigmoid",
+    "integer_weights",
     "loop_over_queries",
     "lower_opset",
     "mean_values",
     "narrow_weights",
     "prune_rows",
     "recognize_attention",
+    "rounded_weights",
     "sampler_graph",
     "set_precision",
     "simplify",
+    "smooth",
     "split_stages",
     "take_pixels",
     "tap_activations",
     "tap_attention",
+    "tap_channels",
     "tap_features",
     "tap_importance",
     "tap_ranges",

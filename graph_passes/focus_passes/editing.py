@@ -1,6 +1,7 @@
 """What the passes share: their error, and a short way to write nodes."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -107,6 +108,20 @@ def replace_uses(old: ir.Value, build: Callable[[ir.Value], ir.Value]) -> None:
     new = build(old)
     for reader, index in uses:
         reader.replace_input_with(index, new)
+
+
+@contextmanager
+def placed_after(source: ir.Node) -> Iterator[None]:
+    """Nodes that are added meanwhile go right after `source`, so that its result is freed soon."""
+    graph = source.graph
+    assert graph is not None
+    last = graph[-1]
+    yield
+    added = []
+    while graph[-1] is not last:
+        added.append(graph[-1])
+        graph.remove(graph[-1])
+    graph.insert_after(source, reversed(added))
 
 
 def redirect(

@@ -13,7 +13,7 @@ from focus_passes.editing import FLOAT, Ops, finish, operand
 from focus_passes.lower_opset import adds_a_mask
 from focus_passes.streaming import cast_lazily, largest
 
-PRODUCTS = {"MatMul", "Gemm", "Conv"}
+PRODUCTS = {"MatMul", "Gemm", "Conv", "DequantizeLinear"}
 NORMS = {"LayerNormalization", "Pow", "ReduceMean"}  # spelt out, a norm starts with one of these
 FP16_MAX = float(np.finfo(np.float16).max)
 
@@ -36,7 +36,8 @@ def set_precision(model: ir.Model, half: ir.DataType, overflowing: Collection[st
         return converted[value, dtype]
 
     for node in list(graph):
-        if node.op_type in ("Cast", "Constant") or node.outputs[0].dtype != FLOAT:
+        computes_floats = node.outputs[0].dtype == FLOAT or node.op_type == "QuantizeLinear"
+        if node.op_type in ("Cast", "Constant") or not computes_floats:
             continue
         operands = {
             index: value
@@ -68,7 +69,7 @@ def _needs_fp32(
         return True
     if half == ir.DataType.FLOAT16 and any(largest(w) > FP16_MAX for w in weights):
         return True
-    if node.op_type in PRODUCTS:
+    if node.op_type in PRODUCTS or node.op_type == "QuantizeLinear":
         return node.op_type == "Conv" and half == ir.DataType.BFLOAT16  # opset 20 has no such Conv
     if adds_a_mask(node):  # as the logits are, or attention would not fuse
         return operand(node, 0).dtype == FLOAT

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from focus_passes.editing import FLOAT, Ops, add_output
+from focus_passes.editing import FLOAT, Ops, add_output, placed_after
 from focus_passes.lower_opset import adds_a_mask
 
 
@@ -18,15 +18,9 @@ def tap_ranges(model: ir.Model) -> list[str]:
         activations.update(node.outputs)
         if value.dtype != FLOAT or value in masks:
             continue
-        last = graph[-1]
-        peaks.append(op.ReduceMax(op.Abs(op.Reshape(value, [-1]))))
+        with placed_after(node):
+            peaks.append(op.ReduceMax(op.Abs(op.Reshape(value, [-1]))))
         names.append(str(value.name))
-        # Placed right after their source, the taps let a runtime free it at the usual time.
-        taps = []
-        while graph[-1] is not last:
-            taps.append(graph[-1])
-            graph.remove(graph[-1])
-        graph.insert_after(node, reversed(taps))
     add_output(graph, op.Concat(*peaks, axis=0), "ranges", FLOAT, [len(names)])
     return names
 

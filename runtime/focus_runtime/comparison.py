@@ -39,10 +39,12 @@ class Bounds:
 FULL = Bounds(agreement=0.995, relative_error=1e-4, cosine=0.999)
 # Cosine 0.999 is an error of 0.045. The bound on the error adds only that the scale is right.
 HALF = Bounds(agreement=0.97, relative_error=0.05, cosine=0.999)
+INT8 = Bounds(agreement=0.9, relative_error=0.15, cosine=0.99)
 
 
 def bounds(precision: str) -> Bounds:
-    return FULL if precision == "fp32" else HALF
+    """An encoder's."""
+    return {"fp32": FULL, "int8": INT8}.get(precision, HALF)
 
 
 def distance(actual: np.ndarray, expected: np.ndarray) -> Distance:

@@ -25,6 +25,7 @@ TITLES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
 
 Target = Literal["cpu", "cuda", "tensorrt"]
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
+Integers = Literal["int8", "int4"]
 Strategy = Literal["dpp", "topk", "value-mean", "none"]
 LibraryName = Literal["tensorrt", "tensorrt_rtx"]
 Positive = Annotated[int, Meta(gt=0)]
@@ -124,6 +125,24 @@ class ImageTokenizer(Struct, frozen=True):
         return max(width * height for width, height in self.preprocessing.sizes) // self.stride**2
 
 
+class Quantization(Struct, frozen=True):
+    """An encoder's weights and activations, or a decoder's weights. The rest is in `precision`."""
+
+    type: Integers
+    products: int  # the matrix products that it covers
+    left_out: int = 0  # and those that were too sensitive
+    logit_error: float | None = None  # a decoder's, against the source model on the probe
+
+    @property
+    def bits(self) -> int:
+        return int(self.type.removeprefix("int"))
+
+    def __str__(self) -> str:
+        covered = f"{self.type} in {self.products} of {self.products + self.left_out} products"
+        error = self.logit_error
+        return covered if error is None else f"{covered}, which changes the logits by {error:.1%}"
+
+
 class FileRecord(Struct, frozen=True):
     size: int
     sha256: str
@@ -147,6 +166,7 @@ class _Manifest(Struct, frozen=True, kw_only=True, tag_field="pipeline"):
     source: Source
     target: Target
     precision: Precision
+    quantization: Quantization | None = None
     files: dict[FileName, FileRecord]
     builds: tuple[Build, ...] = ()
 

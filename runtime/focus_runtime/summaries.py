@@ -19,7 +19,7 @@ Rows = dict[str, object]
 
 
 def table(rows: Mapping[str, object]) -> str:
-    return "\n".join(f"{name:14} {value}" for name, value in rows.items())
+    return "\n".join(f"{name:15} {value}" for name, value in rows.items())
 
 
 def folder_summary(manifest: Manifest) -> str:
@@ -29,6 +29,7 @@ def folder_summary(manifest: Manifest) -> str:
             "family": manifest.family,
             "source": _source(manifest.source),
             "target": f"{manifest.target}, precision {manifest.precision}",
+            **({"quantization": manifest.quantization} if manifest.quantization else {}),
             **(_encoder(manifest) if isinstance(manifest, EncoderManifest) else _decoder(manifest)),
             "engines": "; ".join(map(str, manifest.builds)) or "none",
             "files": f"{len(manifest.files)}, {size / 1e6:.1f} MB, checksums match",

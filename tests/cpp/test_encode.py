@@ -47,6 +47,12 @@ def test_another_exporters_graph_with_registers(host, tmp_path):
     assert_same_result(host.encode(picture()), load(folder, "onnxruntime").encode(picture()))
 
 
+def test_int8(exported, calibration_photos, installed, has_openvino):
+    folder = exported("smolvlm", precision="int8", images=calibration_photos)
+    assert "int8 and" in installed.load(folder, "openvino").backend
+    assert_same_result(installed.encode(picture()), load(folder, "openvino").encode(picture()))
+
+
 def test_a_folder_of_format_1(host):
     data = ROOT / "tests/data/format-1"
     host.load(data / "engine", bundle=data / "engine/default.bundle")

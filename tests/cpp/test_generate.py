@@ -8,7 +8,7 @@ from focus_runtime import load
 from focus_runtime.bundle import write_bundle
 from focus_runtime.folder import record, write_manifest
 from focus_runtime.manifest import BUNDLE, read_manifest
-from tests.support.cpp_host import BAD_ARGUMENT, MISMATCH
+from tests.support.cpp_host import BAD_ARGUMENT, MISMATCH, ROOT
 from tests.support.decoders import masked, random_bundle
 from tests.support.pictures import picture
 
@@ -61,6 +61,37 @@ def test_schedules_strength_and_guidance_are_pythons(calibrated, host):
         assert np.array_equal(
             host.unmask(ids, **schedule, **options), engine.unmask(ids, **schedule, **options)
         )
+
+
+def test_fast_decoding_is_pythons(calibrated, host, refused):
+    engine = load(calibrated, "onnxruntime")
+    host.load(calibrated)
+    ways = [{"refresh": 3}, {"refresh": 2, "guidance": 1.0}, {"threshold": 0.15}, {}]
+    for options, prompt in zip(
+        [*ways, {"refresh": 99, "threshold": 0.1}], [23, 9, 30, 23, 0], strict=True
+    ):
+        ids, options = masked(prompt, 24, closing=[7]), options | {"steps": 14, "block": 12}
+        assert np.array_equal(host.unmask(ids, **options), engine.unmask(ids, **options))
+    for options in ({"refresh": 0}, {"threshold": 1.5}):
+        with refused(BAD_ARGUMENT, next(iter(options))):
+            host.unmask(ids, **options)
+
+
+def test_a_folder_of_format_2(host, refused):
+    before = np.load((data := ROOT / "tests/data/format-2") / "result.npz")
+    host.load(data / "engine")
+    assert np.array_equal(host.unmask(before["ids"], steps=4, guidance=1.0), before["filled"])
+    with refused(BAD_ARGUMENT, "Export it again"):
+        host.unmask(before["ids"], refresh=2)
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_integer_weights(exported, installed, has_openvino, precision):
+    folder = exported("llada", precision=precision)
+    engine = load(folder, "openvino")
+    assert installed.load(folder, "openvino").backend == engine.backend.description
+    assert np.array_equal(installed.unmask(masked(9, 6)), engine.unmask(masked(9, 6)))
+    assert precision in installed.load(folder, "onnxruntime").backend  # which runs the probe
 
 
 def test_an_answer_stops_at_its_end(copied, host):

@@ -14,10 +14,10 @@ from focus_export.decoders.image_tokenizer import ImageTokenizerModule
 from focus_export.decoders.pieces import piecewise_backend, run_in_pieces
 from focus_export.decoders.source import DecoderSource
 from focus_export.decoders.tracing import make_step, trace
-from focus_export.decoders.verify import Report, compare, make_case
+from focus_export.decoders.verify import Report, compare, logit_error, make_case
 from focus_export.families import DECODERS, get_decoder_family
 from focus_export.families.llada import Llada, WithImages
-from focus_export.overflow import past_limit
+from focus_export.measuring import past_limit
 from focus_export.publishing import Exported, publish
 from focus_export.staging import HALF_TYPES, save_graph
 from focus_export.targets import choose_lowering
@@ -38,7 +38,9 @@ from focus_runtime.manifest import (
     DecoderManifest,
     DecoderShapes,
     ImageTokenizer,
+    Integers,
     Precision,
+    Quantization,
     Target,
     graph_precision,
 )
@@ -61,7 +63,7 @@ def export(
     model: str | None = None,
     image_tokenizer: str | None = None,
     target: Target | None = None,
-    precision: Precision | None = None,
+    precision: Precision | Integers | None = None,
     bundle: Path | None = None,
     max_pixels: int | None = None,
     max_length: int | None = None,
@@ -92,6 +94,7 @@ def export(
         source=source.source,
         target=lowering.target,
         precision=lowering.precisions[0],
+        quantization=Quantization(lowering.integers, 0) if lowering.integers else None,
         files={},
         shapes=shapes,
         mask_id=source.mask_id,
@@ -105,7 +108,13 @@ def export(
     def write(precision: Precision, folder: Path) -> Callable[[], Report]:
         attempt = replace(manifest, precision=precision)
         case = _write_inputs(attempt, source, tokenizer, module, folder)
-        _write_graphs(attempt, source, case, folder)
+        products = _write_graphs(attempt, source, case, folder)
+        if attempt.quantization:
+            log.info("Running the source model again, to measure what rounding costs")
+            measured = Quantization(
+                attempt.quantization.type, products, 0, logit_error(source, case)
+            )
+            attempt = replace(attempt, quantization=measured)
         if given:
             write_bundle(folder / BUNDLE, given)
         write_manifest(folder, attempt := replace(attempt, files=records(folder)))
@@ -189,14 +198,16 @@ def _write_inputs(
         log.info("Tracing the image tokenizer")
         save_graph(module.trace(), folder / IMAGE_TOKENIZER)
     log.info("Running the source model, a layer at a time")
-    case = make_case(source, open_prompter(Folder(folder, manifest)), module)
+    bits = manifest.quantization.bits if manifest.quantization else None
+    case = make_case(source, open_prompter(Folder(folder, manifest)), module, bits)
     write_probe(folder, **case)
     return case
 
 
 def _write_graphs(
     manifest: DecoderManifest, source: DecoderSource, case: Case, folder: Path
-) -> None:
+) -> int:
+    """Returns the number of matrices that are stored as integers."""
     log.info("Tracing the decoder, and applying the passes for target %s", manifest.target)
     shapes = manifest.shapes
     graph = trace(source, shapes.max_length)
@@ -206,12 +217,16 @@ def _write_graphs(
         passes.set_precision(
             graph, half, _overflows(graph, manifest, case, folder) if measured else ()
         )
-    elif manifest.target == "cpu":
+    products = (
+        passes.integer_weights(graph, manifest.quantization.bits) if manifest.quantization else 0
+    )
+    if not half and manifest.target == "cpu":
         passes.narrow_weights(graph)
     log.info("Writing the weights")
     save_graph(graph, folder / DECODER)
     sampler = passes.sampler_graph(shapes.vocabulary, manifest.mask_id, shapes.group_size)
     ir.save(sampler, folder / SAMPLER)
+    return products
 
 
 def _overflows(graph: ir.Model, manifest: DecoderManifest, case: Case, scratch: Path) -> set[str]:

@@ -19,6 +19,7 @@ from focus_export.repository import located
 from focus_export.samples import scene
 from focus_runtime import FocusError, load
 from focus_runtime.backends.decoder import DecoderBackend
+from focus_runtime.comparison import distance
 from focus_runtime.decoding.decoder import open_prompter
 from focus_runtime.decoding.probe import Case, Findings, examine
 from focus_runtime.decoding.prompt import Prompter
@@ -48,6 +49,7 @@ def make_case(
     source: DecoderSource,
     prompter: Prompter | None,
     image_tokenizer: ImageTokenizerModule | None,
+    bits: int | None,
     pixels: np.ndarray | None = None,
 ) -> Case:
     """A question about `pixels`, or about a small drawn image. Random ids if there is no text."""
@@ -62,7 +64,13 @@ def make_case(
     else:
         prompt = np.random.default_rng(0).integers(source.config.vocab_size, size=RANDOM_PROMPT)
         ids = np.append(prompt[prompt != source.mask_id], [source.mask_id] * MASKS).astype(np.int32)
-    return case | expected_step(source, ids)
+    return case | expected_step(source, ids, bits)
+
+
+def logit_error(source: DecoderSource, case: Case) -> float:
+    """What rounding the weights did to a case."""
+    exact = expected_step(source, case["ids"], None, case["shift"])["logits"]
+    return distance(case["logits"][None], exact[None]).relative_error
 
 
 def compare(backend: DecoderBackend, cases: Sequence[Case]) -> Report:
@@ -96,8 +104,9 @@ def verify(
         module = family.image_tokenizer(source, *located(image.source, image_tokenizer))
     prompter = open_prompter(opened)
     log.info("Running the source model, a layer at a time")
-    cases = [make_case(source, prompter, module, each) for each in pixels]
-    cases = cases or [make_case(source, prompter, module)]
+    bits = manifest.quantization.bits if manifest.quantization else None
+    cases = [make_case(source, prompter, module, bits, each) for each in pixels]
+    cases = cases or [make_case(source, prompter, module, bits)]
     del module
     gc.collect()
     return compare(load(opened, backend).backend, cases)

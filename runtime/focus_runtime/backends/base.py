@@ -1,6 +1,7 @@
 """What every backend has, whichever pipeline it runs."""
 
 import threading
+from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
@@ -32,12 +33,30 @@ def tensor_type(name: str) -> type[np.generic]:
 
 class Backend:
     name: str
+    on_gpu = False
+    watcher: Callable[[str], None] | None = None  # is told as each part of a run ends
 
-    def __init__(self, library: str, device: str, precision: str, max_batch: int) -> None:
-        self.precision = precision
+    def __init__(
+        self, manifest: Manifest, library: str, device: str, precision: str, max_batch: int
+    ) -> None:
+        integers = manifest.quantization and manifest.quantization.type
+        self.precision = integers or precision  # the coarsest in use
         self.max_batch = max_batch
-        self.description = f"{library}, {device}, {precision}"
+        self.description = (
+            f"{library}, {device}, {f'{integers} and ' if integers else ''}{precision}"
+        )
         self._lock = threading.Lock()
+
+    def gpu_bytes(self) -> int | None:
+        return None
+
+    def _ended(self, part: str) -> None:
+        if self.watcher:
+            self._wait()
+            self.watcher(part)
+
+    def _wait(self) -> None:
+        """For all work that has been enqueued."""
 
 
 def precision_as_written(manifest: Manifest) -> str:

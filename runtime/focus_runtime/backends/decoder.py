@@ -21,7 +21,7 @@ class DecoderBackend(Backend, ABC):
     def __init__(
         self, manifest: DecoderManifest, library: str, device: str, precision: str, max_batch: int
     ) -> None:
-        super().__init__(library, device, precision, max_batch)
+        super().__init__(manifest, library, device, precision, max_batch)
         self.manifest = manifest
         self.ports = {graph: graph_ports(manifest, graph) for graph in manifest.graphs}
 
@@ -37,6 +37,7 @@ class DecoderBackend(Backend, ABC):
     def run(self, graph: str, sizes: Sizes) -> None:
         """A tensor with more rows than `sizes` gives its first ones. `next_x` then replaces `x`."""
         self._run(graph, tensor_shapes(self.manifest, graph, sizes))
+        self._ended(graph.removesuffix(".onnx").replace("_", " "))
 
     def swap_cache(self) -> None:
         """What a step recorded becomes the cache. A second swap gives its memory back."""
@@ -83,6 +84,7 @@ class DecoderBackend(Backend, ABC):
         self.run(DECODER, self.start(inputs))
 
     def tokenize(self, pixels: np.ndarray) -> None:
+        self._ended("preprocessing")
         self.write(pixels=pixels)
         self.run(IMAGE_TOKENIZER, Sizes(height=pixels.shape[0], width=pixels.shape[1]))
 

@@ -38,7 +38,7 @@ class EncoderBackend(Backend, ABC):
     def __init__(
         self, manifest: EncoderManifest, library: str, device: str, precision: str, max_batch: int
     ) -> None:
-        super().__init__(library, device, precision, max_batch)
+        super().__init__(manifest, library, device, precision, max_batch)
         self.shapes, self.recipe = manifest.shapes, manifest.recipe
         self.ports = stage_ports(self.shapes, self.recipe, manifest.format_version)
 
@@ -66,6 +66,7 @@ class EncoderBackend(Backend, ABC):
         )
         count = masking.count(tokens) if selected is None else None
         with self._lock:
+            self._ended("preprocessing")
             for start in range(0, number, self.max_batch):
                 batch = slice(start, start + self.max_batch)
                 size = len(tiles.pixels[batch])
@@ -77,6 +78,7 @@ class EncoderBackend(Backend, ABC):
                         masking, size, tokens, has_cls=shapes.has_cls
                     )
                 self._fill(feeds, count, outputs[batch])
+                self._ended("stage 2")
         if not (np.isfinite(outputs.total).all() and np.isfinite(outputs.importance).all()):
             raise MismatchError(
                 f"The encoder's result is not finite in {self.precision}. Export with --images "

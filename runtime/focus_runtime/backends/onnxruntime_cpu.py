@@ -42,7 +42,8 @@ def load(folder: Folder[Any]) -> Backend:
         return proven(folder, OnnxRuntimeCpu(folder, library, precision))
 
     def open_graph(graph: str) -> Runner:
-        options = in_place_options() if graph == DECODER else None
+        integers = folder.manifest.quantization is not None
+        options = in_place_options(integers=integers) if graph == DECODER else None
         return session_runner(cpu_session(folder.path / graph, options))
 
     return proven(folder, CpuDecoder(folder, NAME, open_graph, library, precision))

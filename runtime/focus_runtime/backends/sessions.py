@@ -30,11 +30,14 @@ def cpu_session(path: Path, options: Any = None) -> Any:
     )
 
 
-def in_place_options() -> Any:
-    """Weights are used where they are mapped. Folding would copy them all, widened, into memory."""
+def in_place_options(*, integers: bool = False) -> Any:
+    """Weights are used where they are mapped. Folding would copy them all, widened, into memory.
+
+    Integer weights are small, and their fast kernels need a packed copy.
+    """
     options = session_options()
     options.add_session_config_entry("optimization.disable_specified_optimizers", "ConstantFolding")
-    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.disable_prepacking", str(int(not integers)))
     options.enable_mem_pattern = False  # it would keep a second arena for each shape
     return options
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from focus_runtime.backends.decoder import DecoderBackend
-from focus_runtime.comparison import Distance, bounds, distance
+from focus_runtime.comparison import FULL, HALF, Distance, distance
 from focus_runtime.decoding.tensors import Sizes
 from focus_runtime.manifest import SAMPLER
 
@@ -16,6 +16,8 @@ MIN_CODES = 0.9
 # A trained decoder can magnify rounding eighty times, so no one bound suits all. These are four
 # times each half type's rounding; fp32's also covers that of long sums.
 ROUNDING = {"fp32": 4e-6, "fp16": 2e-3, "bf16": 1.6e-2}
+# The source model gets the same integer weights, but a backend may round what they multiply.
+ROUNDING |= dict.fromkeys(("int8", "int4"), ROUNDING["bf16"])
 MOST_ERROR = 0.5  # unrelated results are 1.4 apart
 
 
@@ -46,7 +48,8 @@ class Findings:
 
 def allowed_error(precision: str, gain: float) -> float:
     """The precision's usual bound, or more where the source model is as sensitive to rounding."""
-    return max(bounds(precision).relative_error, min(gain * ROUNDING[precision], MOST_ERROR))
+    usual = FULL if precision == "fp32" else HALF
+    return max(usual.relative_error, min(gain * ROUNDING[precision], MOST_ERROR))
 
 
 def examine(backend: DecoderBackend, case: Case) -> Findings:

@@ -113,15 +113,18 @@ void use_cuda(Session& graph, const Gpu& gpu, bool exact) try {
 
 }  // namespace
 
-std::shared_ptr<Graph> open_onnxruntime_graph(const fs::path& path, int threads) {
+std::shared_ptr<Graph> open_onnxruntime_graph(const Folder& folder, const std::string& name,
+                                              int threads) {
   const auto graph = std::make_shared<Session>(threads);
-  if (path.filename() == kDecoder) {
+  if (name == kDecoder) {
     // Weights are used where they are mapped. Folding would copy them all, widened, into memory.
     graph->options.AddConfigEntry("optimization.disable_specified_optimizers", "ConstantFolding");
-    graph->options.AddConfigEntry("session.disable_prepacking", "1");
+    if (folder.manifest.integers
+            .empty())  // those are small, and their fast kernels need a packed copy
+      graph->options.AddConfigEntry("session.disable_prepacking", "1");
     graph->options.DisableMemPattern();  // it would keep a second arena for each shape
   }
-  graph->open(path);
+  graph->open(folder.path / name);
   return graph;
 }
 
@@ -136,7 +139,7 @@ Backend load_onnxruntime_cpu(const Folder& folder, int threads) {
   std::vector<std::string> names = folder.manifest.graphs();
   if (folder.manifest.encoder) names.push_back(kSelection);
   for (const std::string& name : names)
-    backend.graphs[name] = open_onnxruntime_graph(folder.path / name, threads);
+    backend.graphs[name] = open_onnxruntime_graph(folder, name, threads);
   return backend;
 }
 

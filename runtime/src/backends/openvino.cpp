@@ -105,7 +105,7 @@ Backend load_openvino(const Folder& folder, bool bf16, int threads) {
         std::make_shared<CompiledGraph>(core.compile_model(model, "CPU", settings));
   }
   const char* other = manifest.encoder ? kSelection : kSampler;
-  backend.graphs[other] = open_onnxruntime_graph(folder.path / other, threads);
+  backend.graphs[other] = open_onnxruntime_graph(folder, other, threads);
   return backend;
 }
 

@@ -160,6 +160,8 @@ Manifest parse_manifest(std::string source, const fs::path& path) try {
   manifest.source = read_source(json["source"]);
   manifest.target = json["target"].one_of({"cpu", "cuda", "tensorrt"});
   manifest.precision = json["precision"].one_of({"auto", "fp32", "fp16", "bf16"});
+  if (const auto quantization = json.find("quantization"))
+    manifest.integers = (*quantization)["type"].one_of({"int8", "int4"});
   const Json files = json["files"];
   for (const std::string& name : files.keys()) {
     const Json file = files[file_name(files, name)];

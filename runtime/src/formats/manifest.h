@@ -104,6 +104,7 @@ struct Manifest {
   std::string json;
   int format_version;
   std::string family, target, precision;
+  std::string integers;  // int8 or int4, if it is quantized
   Source source;
   std::map<std::string, FileRecord> files;
   std::vector<Build> builds;

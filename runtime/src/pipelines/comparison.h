@@ -28,14 +28,17 @@ struct Distance {
   double relative_error, cosine;
 };
 
-constexpr double kLeastCosine = 0.999;
+struct Bounds {
+  double relative_error, cosine;
+};
+constexpr Bounds kFull{1e-4, 0.999}, kHalf{0.05, 0.999}, kInt8{0.15, 0.99};
 
-inline double most_error(const std::string& precision) { return precision == "fp32" ? 1e-4 : 0.05; }
-
-// More where the source model magnifies rounding by `gain`. docs/decoders.md gives the reasons.
+// A decoder's: more where the source model magnifies rounding by `gain`. docs/decoders.md gives the
+// reasons.
 inline double most_error(const std::string& precision, double gain) {
   const double rounding = precision == "fp32" ? 4e-6 : precision == "fp16" ? 2e-3 : 1.6e-2;
-  return std::max(most_error(precision), std::min(gain * rounding, 0.5));
+  return std::max((precision == "fp32" ? kFull : kHalf).relative_error,
+                  std::min(gain * rounding, 0.5));
 }
 
 }  // namespace libfocus

@@ -128,7 +128,8 @@ DecoderSizes Decoder::start(const Ids& ids, const Ids& answer, const Ids& rows,
   const DecoderSizes sizes{int64_t(ids.size()), int64_t(rows.size()), int64_t(guidance.size())};
   workspace.write("start", Ids{0});
   workspace.write("fresh", first_positions(sizes.length));
-  workspace.write("record", first_positions(std::max(answer.empty() ? 0 : answer.front(), 1)));
+  workspace.write("record",
+                  first_positions(decoding.refresh > 1 ? std::max(answer.front(), 1) : 1));
   for (const auto& [cache, recorded] : cache_ports(model_, sizes))
     workspace.write(cache.name, std::vector<float>(elements(cache.shape)));
   return sizes;

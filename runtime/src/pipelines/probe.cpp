@@ -52,8 +52,11 @@ void probe_encoder(const Manifest& manifest, const Backend& backend, const Npz& 
   const double shared = agreement(keep, expected_keep);
   if (keep != expected_keep) encode(&slots);  // embeddings are compared under one mask
   const Distance apart(embeddings, expected);
-  if (!(shared >= kLeastAgreement && apart.relative_error <= most_error(backend.precision) &&
-        apart.cosine >= kLeastCosine))
+  const Bounds bounds = backend.precision == "fp32"   ? kFull
+                        : backend.precision == "int8" ? kInt8
+                                                      : kHalf;
+  if (!(shared >= kLeastAgreement && apart.relative_error <= bounds.relative_error &&
+        apart.cosine >= bounds.cosine))
     fail(100 * shared, "% of the kept tokens agree, and the embeddings have relative error ",
          apart.relative_error, ", cosine ", apart.cosine);
 }
@@ -106,6 +109,10 @@ void probe_decoder(const DecoderModel& model, const Backend& backend, const Npz&
 
 Backend proven(const Folder& folder, Backend backend) {
   const Manifest& manifest = folder.manifest;
+  if (!manifest.integers.empty()) {
+    backend.description.insert(backend.description.rfind(", ") + 2, manifest.integers + " and ");
+    backend.precision = manifest.integers;  // the coarsest in use
+  }
   check_once(text("probe ", backend.description, " ", manifest.json), [&] {
     const Npz probe(folder.path / kProbe);
     const Owned on_gpu = backend.enter();
