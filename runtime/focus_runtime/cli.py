@@ -3,14 +3,17 @@
 import argparse
 import logging
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import asdict
 
 from focus_runtime import commands
 from focus_runtime.arrays import read_array
+from focus_runtime.bench.regression import TOLERANCE
+from focus_runtime.bench.running import run_bench
 from focus_runtime.build import build_engines
 from focus_runtime.bundle import fitting_bundle, read_bundle
 from focus_runtime.decoding.display import filling_in, printable
@@ -20,7 +23,7 @@ from focus_runtime.engine import load
 from focus_runtime.errors import FocusError, ImageError
 from focus_runtime.files import replacing
 from focus_runtime.folder import open_folder
-from focus_runtime.images import read_image
+from focus_runtime.images import list_images, read_image
 from focus_runtime.manifest import DecoderManifest, EncoderManifest
 from focus_runtime.masking import masking_for
 from focus_runtime.picture import mask_picture
@@ -28,12 +31,14 @@ from focus_runtime.summaries import bundle_summary, folder_summary
 
 log = logging.getLogger(__name__)
 
-SAMPLING = ("steps", "block", "temperature", "seed", "guidance", "stop")
+SAMPLING = ("steps", "block", "temperature", "seed", "guidance", "stop", "refresh", "threshold")
 
 
 def encode(arguments: argparse.Namespace) -> int:
-    images: list[str] = arguments.images
-    labels = [f"_{index}" for index in range(len(images))] if len(images) > 1 else [""]
+    images = _with_folders_listed(arguments.images)
+    labels = (
+        [f"_{index}" for index in range(len(images))] if images != arguments.images[:1] else [""]
+    )
     picture: Path | None = arguments.picture
     pictures = [picture.with_stem(picture.stem + label) for label in labels] if picture else []
     _check_outputs(arguments.out, pictures, images)
@@ -74,6 +79,14 @@ def encode(arguments: argparse.Namespace) -> int:
     return 0 if len(lines) == len(images) else 1
 
 
+def _with_folders_listed(names: Sequence[str]) -> list[str]:
+    return [
+        str(x)
+        for name in names
+        for x in (list_images(Path(name)) if Path(name).is_dir() else [name])
+    ]
+
+
 def _check_outputs(out: Path, pictures: Sequence[Path], images: Sequence[str]) -> None:
     """Refuse, before any work, an output that cannot be written or would destroy an input."""
     inputs = {Path(image).resolve() for image in images}
@@ -94,9 +107,10 @@ def _store(archive: zipfile.ZipFile, label: str, name: str, result: Result) -> N
 
 def generate(arguments: argparse.Namespace) -> None:
     options = {name: getattr(arguments, name) for name in SAMPLING}
-    Settings(**options)  # a mistake is refused before the weights load
+    settings = Settings(**options)  # a mistake is refused before the weights load
     image = read_image(arguments.image) if arguments.image else None
     folder = open_folder(arguments.folder, DecoderManifest)
+    settings.check_fits(folder.manifest)
     engine = load(folder, arguments.backend, arguments.bundle)
     options |= {"length": arguments.length, "strength": arguments.strength}
     with filling_in(engine) as on_step:
@@ -105,6 +119,27 @@ def generate(arguments: argparse.Namespace) -> None:
         log.info("The answer fills its %d tokens. --length gives it more.", arguments.length)
     data = {"backend": engine.backend.description, **vars(answer), "ids": answer.ids.tolist()}
     commands.report(arguments, data, printable(answer.text))
+
+
+def bench(arguments: argparse.Namespace) -> int:
+    folder, given = open_folder(arguments.folder), vars(arguments)
+    decoding = (*SAMPLING, "prompt", "length", "strength")
+    options = {n: given[n] for n in (*commands.MASKING, *decoding) if given[n] is not None}
+    is_decoder = isinstance(folder.manifest, DecoderManifest)
+    if stray := options.keys() & (commands.MASKING if is_decoder else decoding):
+        kind = "an encoder's" if is_decoder else "a decoder's"
+        raise FocusError(f"`{min(stray)}` is {kind} option, and {folder.path} is not one.")
+    report, comparison = run_bench(
+        lambda: load(folder, arguments.backend, arguments.bundle),
+        _with_folders_listed(arguments.images),
+        **{name: given[name] for name in ("save", "baseline", "runs", "tolerance")},
+        **options,
+    )
+    data = asdict(report)
+    if comparison:
+        data["baseline"] = asdict(comparison) | {"regressed": comparison.regressed}
+    commands.report(arguments, data, f"{report}\n{comparison}" if comparison else str(report))
+    return int(bool(comparison and comparison.regressed))
 
 
 def build(arguments: argparse.Namespace) -> None:
@@ -122,10 +157,34 @@ def inspect(arguments: argparse.Namespace) -> None:
 
 
 def add_generate_options(command: argparse.ArgumentParser) -> None:
-    add, positive = command.add_argument, commands.positive
+    add = command.add_argument
     add("image", nargs="?", metavar="IMAGE", help="left out for llada, which reads only text")
     add("--prompt", required=True, metavar="TEXT")
     commands.add_bundle(command, "the shifts to apply (default: the folder's own, if it has one)")
+    add_decoding(add)
+    commands.add_backend(command)
+
+
+def add_bench_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("images", nargs="*", metavar="IMAGE", help="files or folders (default: a drawn photo)")
+    either = command.add_mutually_exclusive_group().add_argument
+    either("--save", type=Path, metavar="FILE", help="keep the result as a baseline")
+    either("--baseline", type=Path, metavar="FILE", help="exit with 1 if slower than this one")
+    about = "the slowdown to allow beyond the noise (default: %(default)s)"
+    add("--tolerance", type=float, default=TOLERANCE, metavar="SHARE", help=about)
+    add("--runs", type=commands.positive, metavar="N", help="default: 30, in 5 to 120 seconds")
+    commands.add_bundle(command, "in place of the folder's own")
+    commands.add_backend(command)
+    commands.add_masking(command)
+    add = command.add_argument_group("for a decoder").add_argument
+    add("--prompt", metavar="TEXT")
+    add_decoding(add)
+    command.set_defaults(**dict.fromkeys((*SAMPLING, "length", "invert")))  # only what is given
+
+
+def add_decoding(add: Callable[..., object]) -> None:
+    positive = commands.positive
     add("--strength", type=float, metavar="S", help="default: the bundle's; 0: no shifts")
     add("--length", type=positive, default=128, metavar="N", help="answer tokens (default: 128)")
     add("--steps", type=positive, metavar="N", help="default: 64, or half the length if more")
@@ -134,7 +193,10 @@ def add_generate_options(command: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="makes a temperature's draws repeatable")
     add("--guidance", type=float, default=0.0, metavar="G", help="its scale (default: 0, none)")
     add("--no-stop", dest="stop", action="store_false", help="carry on past end of text")
-    commands.add_backend(command)
+    about = "faster: compute the prompt at every Nth step, and cache it in between"
+    add("--refresh", type=positive, default=1, metavar="N", help=about)
+    about = "faster: also commit every token that is likelier than this, such as 0.9"
+    add("--threshold", type=float, default=1.0, metavar="P", help=about)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -155,7 +217,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return command
 
     command = add(encode, "turn images into embeddings", "engine/ photo.jpg --out photo.npz")
-    command.add_argument("images", nargs="+", metavar="IMAGE")
+    command.add_argument("images", nargs="+", metavar="IMAGE", help="files, or folders of them")
     command.add_argument("--out", type=Path, required=True, metavar="FILE.npz")
     command.add_argument("--picture", type=Path, metavar="FILE.png", help="also draw the mask")
     commands.add_masking(command)
@@ -164,6 +226,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_backend(command)
     example = 'engine/ photo.jpg --prompt "Is there a dog?" --bundle uvc.bundle'
     add_generate_options(add(generate, "answer a question with a diffusion decoder", example))
+    add_bench_options(
+        add(bench, "time an engine, or test it against a baseline", "engine/ --save base.json")
+    )
     add(build, "build TensorRT engines for this device", "engine/")
     add(
         inspect, "check an engine folder or a bundle, and show what it holds", "engine/", "DIR|FILE"

@@ -16,6 +16,7 @@ from focus_runtime.masking import STRATEGIES
 
 Command = Callable[[argparse.Namespace], int | None]
 INTERRUPTED = 130
+MASKING = ("strategy", "ratio", "invert", "logit_shift")
 PACKAGES = ("focus_runtime", "focus_calibration", "focus_export")
 
 
@@ -30,7 +31,7 @@ def add_command(
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, parser=parser)
     return parser
 
 
@@ -55,8 +56,7 @@ def add_masking(parser: argparse.ArgumentParser) -> None:
 
 
 def masking_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = ("strategy", "ratio", "invert", "logit_shift")
-    return {name: getattr(arguments, name) for name in names}
+    return {name: getattr(arguments, name) for name in MASKING}
 
 
 def add_bundle(parser: argparse.ArgumentParser, about: str) -> None:
@@ -73,8 +73,17 @@ def report(arguments: argparse.Namespace, data: object, text: str) -> None:
     print(msgspec.json.encode(data).decode() if arguments.json else text)
 
 
+def _parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
+    """argparse leaves an optional image over if an option comes before it."""
+    arguments, left_over = parser.parse_known_args(argv)
+    if left_over:
+        arguments = arguments.parser.parse_intermixed_args(argv[1:])
+    del arguments.parser
+    return arguments
+
+
 def run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
-    arguments = parser.parse_args(argv)
+    arguments = _parse(parser, sys.argv[1:] if argv is None else argv)
     handler = logging.StreamHandler()
     loggers = [logging.getLogger(package) for package in PACKAGES]
     for logger in loggers:

@@ -1,11 +1,13 @@
 """The encoder pipeline as users call it: images in, embeddings out."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, overload
 
 import numpy as np
+from PIL import Image
 
 from focus_runtime.backends.encoder import EncoderBackend
 from focus_runtime.bundle import Bundle
@@ -13,7 +15,10 @@ from focus_runtime.errors import BatchError, FocusError, ImageError
 from focus_runtime.images import ImageLike, name_of, read_image
 from focus_runtime.manifest import EncoderManifest, Strategy
 from focus_runtime.masking import Masking, checked_keep, masking_for
+from focus_runtime.prefetch import prefetched
 from focus_runtime.preprocessing import Tiles, prepare
+
+GPU_READERS = min(os.cpu_count() or 1, 8)  # a GPU encodes faster than one thread decodes
 
 Images = list[ImageLike] | tuple[ImageLike, ...]
 
@@ -67,6 +72,8 @@ class Encoder:
     ) -> Iterator[Result | ImageError]:
         """Yield a result or an error for each image in turn, holding one batch at a time.
 
+        The images of a list are read ahead, while the backend runs.
+
         `ratio` is the share of tokens to hide: 0 gives the unmodified model. `keep` is your own
         mask in place of selection: an array for every image alike, or a list with one for each.
         """
@@ -85,11 +92,9 @@ class Encoder:
         batch: list[Tiles | ImageError] = []
         masks: list[np.ndarray] = []
         tiles = 0
-        for image, mask in _paired(images, keep):
-            try:
-                batch.append(prepared := self.prepare(image))
-            except ImageError as error:
-                batch.append(error)
+        for image, mask, prepared in self._prepared(images, keep):
+            batch.append(prepared)
+            if isinstance(prepared, ImageError):
                 continue
             tiles += len(prepared.pixels)
             if keep is not None:
@@ -108,6 +113,23 @@ class Encoder:
             return prepare(picture, self.manifest.preprocessing, shapes.square_size)
         except ImageError as error:
             raise ImageError(f"Cannot use {name_of(image)}: {error}.") from error
+
+    def _prepared(
+        self, images: Iterable[ImageLike], keep: object
+    ) -> Iterator[tuple[ImageLike, object, Tiles | ImageError]]:
+        def attempt(pair: tuple[ImageLike, object]) -> tuple[ImageLike, object, Tiles | ImageError]:
+            try:
+                return *pair, self.prepare(pair[0])
+            except ImageError as error:
+                return *pair, error
+
+        # An iterator may be a camera, which reuses its frame and cannot give the next one early.
+        if not isinstance(images, Sequence) or len(images) < 2:
+            return map(attempt, _paired(images, keep))
+        # PIL reads an opened image lazily, which two threads must not do to one at once.
+        opened = [id(image) for image in images if isinstance(image, Image.Image)]
+        several = self.backend.on_gpu and len(set(opened)) == len(opened)
+        return prefetched(attempt, _paired(images, keep), GPU_READERS if several else 1)
 
     def _encode_batch(
         self,

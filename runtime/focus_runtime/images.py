@@ -54,7 +54,7 @@ def list_images(folder: Path) -> list[Path]:
         if path.suffix.lower() in suffixes and not path.name.startswith(".")
     )
     if not paths:
-        raise FocusError(f"{folder} is not a folder with images in it. Check --images.")
+        raise FocusError(f"{folder} is not a folder with images in it.")
     return paths
 
 

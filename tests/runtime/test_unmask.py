@@ -126,7 +126,9 @@ def test_on_a_cpu_a_weight_is_widened_only_as_it_is_used(exported, tmp_path):
     options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
     session = cpu_session(exported("llada") / "decoder.onnx", options)
     ids, shapes = masked(9, 2), read_manifest(exported("llada")).shapes
-    session.run(None, decoder_inputs(shapes, [ids], [ids == MASK], [[9, 10]], np.zeros((3, 2, 16), "f4")))
+    session.run(
+        None, decoder_inputs(shapes, [ids], [ids == MASK], [[9, 10]], np.zeros((3, 2, 16), "f4"))
+    )
     held = [0]
     with open(session.end_profiling()) as file:
         for node in (event["args"] for event in json.load(file) if event["cat"] == "Node"):

@@ -157,6 +157,11 @@ class FakeDriver:
         self.memory[block.ctypes.data + GUARD] = block
         return real.CUdeviceptr(block.ctypes.data + GUARD)
 
+    def cuMemGetInfo(self):
+        inspect.signature(real.cuMemGetInfo).bind()
+        assert self.depth
+        return OK, 2**33 - sum(map(len, self.memory.values())), 2**33
+
     @binding
     def cuMemFree(self, address):
         del self.memory[int(address)]

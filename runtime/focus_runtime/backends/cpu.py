@@ -26,6 +26,7 @@ class CpuBackend(EncoderBackend):
 
     def _run_batch(self, feeds: Feeds, count: int | None, wanted: dict[str, Any]) -> None:
         tensors = feeds | self._outputs(0, feeds)
+        self._ended("stage 1")
         if count is not None:
             problem = {
                 "importance": tensors["importance"][0],
@@ -33,6 +34,7 @@ class CpuBackend(EncoderBackend):
                 "count": np.array([count]),
             }
             tensors["slots"] = self._selection.run(None, problem)[0][None]
+            self._ended("selection")
         tensors |= self._outputs(1, {"keys": tensors["slots"]} | tensors)
         for name, array in wanted.items():
             array[...] = tensors[name]

@@ -13,6 +13,7 @@ import numpy as np
 
 from focus_runtime.backends.base import TensorShapes, precision_as_written, tensor_type
 from focus_runtime.backends.encoder import EncoderBackend
+from focus_runtime.backends.on_device import OnDevice
 from focus_runtime.backends.stages import Feeds, largest_shapes, tensor_shapes
 from focus_runtime.cuda.device import Device, Handle
 from focus_runtime.cuda.dlpack import DeviceArray
@@ -20,7 +21,7 @@ from focus_runtime.cuda.dpp import DppKernel
 from focus_runtime.manifest import EncoderManifest
 
 
-class GpuBackend(EncoderBackend):
+class GpuBackend(EncoderBackend, OnDevice):
     """Construct inside `with device.current()`."""
 
     def __init__(self, manifest: EncoderManifest, library: str, device: Device) -> None:
@@ -57,9 +58,11 @@ class GpuBackend(EncoderBackend):
         features = "stand_in" if "stand_in" in feeds else "features"
 
         def select() -> None:
-            assert count is not None
-            tensors = (buffers["importance"], buffers[features], buffers["slots"])
-            self._kernel.enqueue(*tensors, shape=shapes[features], count=count, has_cls=has_cls)
+            self._ended("stage 1")
+            if count:
+                tensors = (buffers["importance"], buffers[features], buffers["slots"])
+                self._kernel.enqueue(*tensors, shape=shapes[features], count=count, has_cls=has_cls)
+                self._ended("selection")
 
         run = (shapes, count, set(feeds))
         with device.current():
@@ -71,7 +74,8 @@ class GpuBackend(EncoderBackend):
             try:
                 for name, array in feeds.items():
                     device.upload(buffers[name], array)
-                self._enqueue(select if count else None, replay=repeated and self._captures)
+                replay = repeated and self._captures and not self.watcher
+                self._enqueue(select if count or self.watcher else None, replay=replay)
                 for name, array in wanted.items():
                     if isinstance(array, DeviceArray):
                         device.copy(array.address, buffers[name], array.nbytes)

@@ -12,12 +12,13 @@ import numpy as np
 
 from focus_runtime.backends.base import TensorShapes, precision_as_written, tensor_type
 from focus_runtime.backends.decoder import DecoderBackend
+from focus_runtime.backends.on_device import OnDevice
 from focus_runtime.cuda.device import Device, Handle
 from focus_runtime.decoding.tensors import CARRIED
 from focus_runtime.manifest import DECODER, DecoderManifest
 
 
-class GpuDecoder(DecoderBackend):
+class GpuDecoder(DecoderBackend, OnDevice):
     """Construct inside `with device.current()`."""
 
     # For so few rows the LM head's time is that of reading its weights, so a wait gains nothing.

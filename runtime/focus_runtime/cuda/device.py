@@ -26,7 +26,7 @@ def checked(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
     status, *results = function(*arguments)
     if status != 0:
         raise FocusError(f"{function.__name__} failed with {status.name}.")
-    return results[0] if results else None
+    return results if len(results) > 1 else results[0] if results else None
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,10 @@ class Device:
 
     def allocate(self, size: int) -> Handle:
         return Handle(self, checked(self.driver.cuMemAlloc, max(size, 1)), self.driver.cuMemFree)
+
+    def used_bytes(self) -> int:
+        free, total = checked(self.driver.cuMemGetInfo)
+        return int(total - free)
 
     def upload(self, target: Handle, source: np.ndarray) -> None:
         self._enqueue(self.driver.cuMemcpyHtoDAsync, target.raw, source.ctypes.data, source.nbytes)
