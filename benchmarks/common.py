@@ -62,7 +62,7 @@ def apart(function: Callable[..., Any], *arguments: object) -> Any:
 
 def export(family: str, work: Path, *options: str) -> tuple[Path, float, float]:
     """The engine folder, and the seconds and peak gigabytes that the command took."""
-    out = work / "_".join([family, *(option.strip("-") for option in options)])
+    out = work / "_".join([family, *(Path(option).name.strip("-") for option in options)])
     return out, *timed(family, *options, "--model", model(family, work), "--out", out)
 
 
@@ -98,7 +98,7 @@ def race(contenders: dict[str, Contender], inputs: Sequence[Any]) -> dict[str, l
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for given in [inputs[0], *inputs]:
         for name, run in contenders.items():
-            time.sleep(0.3)  # the last contender's threads stop spinning
+            time.sleep(0.2)  # the last contender's threads stop spinning
             start = time.perf_counter()
             result = run(given)
             taken = time.perf_counter() - start

@@ -3,14 +3,16 @@
 from pathlib import Path
 
 import torch
+import torch._inductor.config
 from PIL import Image
 
 import focus_passes as passes
 from benchmarks.common import Contender
 from focus_export import reference
 from focus_export.opening import source_of
-from focus_export.staging import CPU_CHUNK, save_graph, with_windows
-from focus_runtime.backends.openvino import compile_graph
+from focus_export.staging import CPU_CHUNK, inclusive, save_graph, with_windows
+from focus_runtime.backends.openvino import compile_graph, cpu_has_bf16
+from focus_runtime.backends.sessions import cpu_session, session_runner
 from focus_runtime.backends.stages import image_feeds
 from focus_runtime.images import read_image
 from focus_runtime.manifest import EncoderManifest
@@ -18,21 +20,48 @@ from focus_runtime.masking import Masking
 from focus_runtime.preprocessing import prepare
 
 
-def eager(manifest: EncoderManifest, dtype: torch.dtype = torch.float32) -> Contender:
-    """Fused attention wherever the method does not need the probabilities, and fp32 selection."""
-    source, recipe = source_of(manifest, None), manifest.recipe
-    family, model = source.family, source.load().model.to(dtype)
-    processor = source.image_processor(manifest.most_tiles, manifest.max_pixels)
-    masking = Masking.checked_by(recipe)
+class Torch:
+    """transformers' own model and processor. A tile at a time is faster than one batch."""
 
-    def run(photo: Path) -> object:
-        batch = processor(images=[Image.open(photo)], return_tensors="pt").to(dtype)
-        return [  # a tile at a time is faster than one batch
-            reference.encode_masked(family, model, tile, recipe, masking, None, torch.float32)
-            for tile in family.inputs(batch)
+    def __init__(self, manifest: EncoderManifest, dtype: torch.dtype = torch.float32) -> None:
+        source, self._recipe, self._dtype = source_of(manifest, None), manifest.recipe, dtype
+        self._family, self._model = source.family, source.load().model.to(dtype)
+        self._processor = source.image_processor(manifest.most_tiles, manifest.max_pixels)
+        self._has_windows = manifest.shapes.any_size is not None
+
+    def masked(self, photo: Path) -> object:
+        """Fused attention wherever the method needs no probabilities, and fp32 selection."""
+        recipe = self._recipe
+        options = recipe, Masking.checked_by(recipe), None, torch.float32
+        return [
+            reference.encode_masked(self._family, self._model, tile, *options)
+            for tile in self._tiles(photo)
         ]
 
-    return run
+    def unmasked(self, photo: Path) -> object:
+        return [reference.encode_stock(self._family, self._model, x) for x in self._tiles(photo)]
+
+    def compile(self) -> "Torch":
+        """Frozen and autotuned: whole layers, or the parts around what the method hooks."""
+        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = (
+            9999
+        )
+        torch._inductor.config.freezing = torch._inductor.config.max_autotune = True
+        hooked = {*inclusive(self._recipe.source_layers), *inclusive(self._recipe.focus_layers)}
+        for number, layer in enumerate(self._family.layers(self._model)):
+            parts = [layer]
+            if number in hooked or self._has_windows:
+                attention = reference.attention_of(layer)
+                parts = [
+                    x for x in (*layer.children(), *attention.children()) if x is not attention
+                ]
+            for part in parts:
+                part.compile(dynamic=False)
+        return self
+
+    def _tiles(self, photo: Path) -> list:
+        batch = self._processor(images=[Image.open(photo)], return_tensors="pt")
+        return self._family.inputs(batch.to(self._dtype))
 
 
 def write_unmasked(manifest: EncoderManifest, path: Path) -> None:
@@ -46,12 +75,20 @@ def write_unmasked(manifest: EncoderManifest, path: Path) -> None:
     save_graph(graph, path)
 
 
-def unmasked(manifest: EncoderManifest, path: Path, *, bf16: bool) -> Contender:
-    """That graph, on our backend, precision and preprocessing."""
-    request, shapes = compile_graph(path, bf16=bf16), manifest.shapes
+def plain_openvino(manifest: EncoderManifest, path: Path) -> Contender:
+    """That graph, with our preprocessing, and in bf16 where the CPU has it."""
+    return _on_tiles(manifest, compile_graph(path, bf16=cpu_has_bf16()).infer)
+
+
+def plain_onnxruntime(manifest: EncoderManifest, path: Path) -> Contender:
+    return _on_tiles(manifest, session_runner(cpu_session(path)))
+
+
+def _on_tiles(manifest: EncoderManifest, infer: Contender) -> Contender:
+    shapes = manifest.shapes
 
     def run(photo: Path) -> object:
         tiles = prepare(read_image(photo), manifest.preprocessing, shapes.square_size)
-        return [request.infer(image_feeds(shapes, tiles[[n]])) for n in range(len(tiles.pixels))]
+        return [infer(image_feeds(shapes, tiles[[n]])) for n in range(len(tiles.pixels))]
 
     return run

@@ -68,6 +68,9 @@ def main() -> None:
         logits = Published(model, dtype).logits(ids[None], ids == MASK, probe["shift"])
         error = distance(logits[:, ids == MASK].float().numpy(), probe["logits"][None])
         row(precision, found["logits"], found["activations"], f"{error.relative_error:.1e}")
+    for precision in ("int8", "int4"):
+        written = export("llada", work / "engine", model=model, target="cpu", precision=precision)
+        row(precision, f"{written.manifest.quantization.logit_error:.1e}", "", "")
     shutil.rmtree(work)
 
 

@@ -27,7 +27,7 @@ from focus_runtime import Decoder, load
 from focus_runtime.backends.decoder import decoder_inputs
 from focus_runtime.backends.sessions import cpu_session, in_place_options
 from focus_runtime.decoding.unmasking import Settings, unmask
-from focus_runtime.manifest import DECODER
+from focus_runtime.manifest import DECODER, read_manifest
 from tests.support.decoders import BOS, MASK
 from tests.support.published import Published
 
@@ -66,7 +66,7 @@ def against_published(engine: Decoder, model: str, shift: np.ndarray, rounds: in
 
 
 def cost_of_shifts(folder: Path, model: str, shift: np.ndarray, rounds: int, scratch: Path) -> None:
-    """Against a graph with no shift, tap or guidance; and as a share of the profile."""
+    """Against a graph with no shift, tap, guidance or cache; and as a share of the profile."""
     plain = trace(DecoderSource("mmada", model), 4096)
     for rewrite in (passes.prune_rows, passes.lower_opset, passes.narrow_weights):
         rewrite(plain)
@@ -77,7 +77,11 @@ def cost_of_shifts(folder: Path, model: str, shift: np.ndarray, rounds: int, scr
             weight.const_value = written[name].const_value
     ir.save(plain, folder / "plain.onnx")
     rows = np.arange(PROMPT, PROMPT + ANSWER)
-    feeds = [decoder_inputs([ids], [ids == MASK], [rows], shift) for ids in sequences(rounds)]
+    shapes, positions = read_manifest(folder).shapes, np.arange(PROMPT + ANSWER, dtype=np.int32)
+    feeds = [
+        decoder_inputs(shapes, [ids], [ids == MASK], [rows], shift) | {"positions": positions[None]}
+        for ids in sequences(rounds)
+    ]
 
     def runner(session: Any) -> Contender:
         return lambda feed: session.run(None, {x.name: feed[x.name] for x in session.get_inputs()})

@@ -9,9 +9,8 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.common import apart, export, parser, row
-from benchmarks.contenders import eager, unmasked, write_unmasked
+from benchmarks.contenders import Torch, plain_openvino, write_unmasked
 from focus_runtime import load
-from focus_runtime.backends.openvino import cpu_has_bf16
 from focus_runtime.manifest import read_manifest
 
 SIZES = {(20, 50): 3, (100, 100): 1}  # rows and columns of patches: runs
@@ -25,9 +24,9 @@ def gigabytes(key: str) -> float:
 def measure(name: str, folder: Path, scratch: Path) -> None:
     manifest = read_manifest(folder)
     if name.startswith("eager"):
-        run = eager(manifest)
+        run = Torch(manifest).masked
     elif name.startswith("unmasked"):
-        run = unmasked(manifest, scratch / "plain.onnx", bf16=cpu_has_bf16())
+        run = plain_openvino(manifest, scratch / "plain.onnx")
     else:
         run = load(folder, name).encode
     run(scratch / "2x2.png")
