@@ -49,6 +49,10 @@ Torch(read_manifest(Path(sys.argv[1])), eval(sys.argv[2])).masked(sys.argv[3])
 """
 
 
+def alone(case: str, folder: Path, photos: list[Path]) -> None:
+    report_race(case, race({"ours": load(folder).encode}, photos))
+
+
 def against_runtimes(family: str, folder: Path, plain: Path, photos: list[Path]) -> None:
     engine = load(folder)
     contenders: dict[str, Contender] = {
@@ -123,6 +127,10 @@ def main() -> None:
         count, limits = CASES[family]
         folder, seconds, gigabytes = export(family, work, "--target", "cpu", *limits)
         row(family, "export", f"{seconds:.0f} s", f"{gigabytes:.1f} GB")
+        if FASTEST == "bf16" and read_manifest(folder).precision == "fp32":
+            apart(alone, f"{family}, fallen back to fp32", folder, photos[:FEW])
+            forced = "--precision", "bf16", "--no-verify"
+            folder = export(family, work, "--target", "cpu", *limits, *forced)[0]
         engines = {"ours": folder}
         if family == "smolvlm":  # on random weights, int8's choice of layers would mean nothing
             int8 = "--precision", "int8", "--images", arguments.calibration

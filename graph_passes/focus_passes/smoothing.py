@@ -9,7 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from focus_passes.editing import FLOAT, Ops, add_output, dims, finish, operand, placed_after
+from focus_passes.editing import (
+    FLOAT,
+    Ops,
+    PassError,
+    add_output,
+    dims,
+    finish,
+    operand,
+    placed_after,
+)
 
 # Of a product's output. On SmolVLM, those above this cause most of the embeddings' error.
 MOST_NOISE = 0.04
@@ -43,6 +52,8 @@ def tap_channels(model: ir.Model) -> None:
             rows = op.Reshape(x, [-1, dims(operand(products[0], 1))[0]])
             reduced = [f(rows, [0]) for f in (op.ReduceMin, op.ReduceMax, op.ReduceMean)]
             parts.append(op.Concat(*reduced, op.ReduceMean(op.Mul(rows, rows), [0]), axis=0))
+    if not parts:
+        raise PassError("tap_channels", "a stage has no MatMul with a matrix of weights, for int8")
     add_output(graph, op.Concat(*parts, axis=1), "channels", FLOAT, [4, None])
 
 

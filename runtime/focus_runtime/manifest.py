@@ -95,7 +95,7 @@ class Shapes(Struct, frozen=True):
 
 
 class DecoderShapes(Struct, frozen=True):
-    layers: Positive
+    layers: Annotated[int, Meta(gt=0, le=1024)]  # each has tensors of its own
     heads: Positive
     head_size: Positive
     vocabulary: Positive

@@ -57,11 +57,11 @@ def _decoder_graph(path: Path, *, bf16: bool) -> Runner:
         # OpenVINO's own files carry this mark. Without it, it keeps a second, widened copy.
         if node.get_type_name() == "Convert" and _is_narrow_weight(node.input_value(0)):
             node.get_rt_info()["decompression_0"] = ""
-    names, request = [port.any_name for port in model.outputs], _request(model, bf16=bf16)
+    request = _request(model, bf16=bf16)
 
     def run(feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         results = request.infer(feeds, share_inputs=True, share_outputs=True)
-        return dict(zip(names, results.values(), strict=True))
+        return {name: array for port, array in results.items() for name in port.names}
 
     return run
 

@@ -21,6 +21,8 @@ def session_options() -> Any:
     options.log_severity_level = ERRORS_ONLY
     # Sessions take turns, and threads that spin after a run would slow the next session down.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Without VNNI, an x86 CPU's fastest int8 product saturates.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     return options
 
 

@@ -1,6 +1,7 @@
 """The call that is timed."""
 
 import hashlib
+import os
 from collections.abc import Sequence
 from itertools import cycle, islice
 from pathlib import Path
@@ -12,7 +13,7 @@ from PIL import Image
 from focus_runtime.decoding.decoder import Decoder
 from focus_runtime.engine import Engine
 from focus_runtime.errors import ImageError
-from focus_runtime.images import ImageLike, read_image
+from focus_runtime.images import ImageLike, name_of, read_image
 
 QUESTION = "Describe this image."
 PROMPT_TOKENS = 64  # for a decoder with no tokenizer
@@ -34,7 +35,9 @@ class Workload:
         self.engine, self._options = engine, {n: x for n, x in options.items() if x is not None}
         digests = hashlib.sha256()
         for image in images:
-            digests.update(read_image(image).tobytes())
+            pixels = read_image(image)  # a bad one is refused before any timing
+            is_file = isinstance(image, str | os.PathLike)  # whose pixels may vary with Pillow
+            digests.update(Path(name_of(image)).read_bytes() if is_file else pixels.tobytes())
         self.description = {
             "images": f"{len(images)}, {digests.hexdigest()[:16]}" if images else "drawn",
             **{name: str(value) for name, value in self._options.items()},

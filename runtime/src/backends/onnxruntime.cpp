@@ -35,6 +35,8 @@ struct Session : Graph {
     options.SetIntraOpNumThreads(threads);
     // Sessions take turns, and threads that spin after a run would slow the next session down.
     options.AddConfigEntry("session.force_spinning_stop", "1");
+    // Without VNNI, an x86 CPU's fastest int8 product saturates.
+    options.AddConfigEntry("session.x64quantprecision", "1");
   }
   void open(const fs::path& path) { session = Ort::Session(env, path.c_str(), options); }
   std::unique_ptr<Runner> runner() override;
