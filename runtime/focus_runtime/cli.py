@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import zipfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -83,7 +84,7 @@ def _with_folders_listed(names: Sequence[str]) -> list[str]:
     return [
         str(x)
         for name in names
-        for x in (list_images(Path(name)) if Path(name).is_dir() else [name])
+        for x in (list_images(Path(name)) if os.path.isdir(name) else [name])
     ]
 
 

@@ -20,8 +20,9 @@ bool would_use_bf16(const Manifest& manifest) {
 
 std::vector<std::string> cpu_backends(const Manifest& manifest) {
   if (!kOnX86) return {"onnxruntime"};
-  // In fp32 the two are level, and OpenVINO would hold a decoder's weights at twice their size.
-  if (manifest.decoder && !would_use_bf16(manifest)) return {"onnxruntime", "openvino"};
+  // In fp32 the two are level, and OpenVINO would hold a decoder's floats at twice their size.
+  if (manifest.decoder && manifest.integers.empty() && !would_use_bf16(manifest))
+    return {"onnxruntime", "openvino"};
   return {"openvino", "onnxruntime"};
 }
 

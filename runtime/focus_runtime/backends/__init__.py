@@ -55,8 +55,9 @@ def _candidates(folder: Folder[Any], name: str) -> Iterator[str]:
     if name == "auto":
         yield from _GPU
     cpu = ["openvino", "onnxruntime"] if _ON_X86 else ["onnxruntime"]
-    # In fp32 the two are level, and OpenVINO would hold a decoder's weights at twice their size.
-    if _ON_X86 and isinstance(folder.manifest, DecoderManifest) and not _would_use_bf16(folder):
+    # In fp32 the two are level, and OpenVINO would hold a decoder's floats at twice their size.
+    has_floats = isinstance(folder.manifest, DecoderManifest) and not folder.manifest.quantization
+    if _ON_X86 and has_floats and not _would_use_bf16(folder):
         cpu.reverse()
     yield from cpu
 

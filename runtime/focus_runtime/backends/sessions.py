@@ -21,15 +21,15 @@ def session_options() -> Any:
     options.log_severity_level = ERRORS_ONLY
     # Sessions take turns, and threads that spin after a run would slow the next session down.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    # Without VNNI, an x86 CPU's fastest int8 product saturates.
-    options.add_session_config_entry("session.x64quantprecision", "1")
     return options
 
 
 def cpu_session(path: Path, options: Any = None) -> Any:
-    return onnxruntime().InferenceSession(
-        str(path), options or session_options(), providers=["CPUExecutionProvider"]
-    )
+    if options is None:
+        options = session_options()
+        # Without VNNI, an x86 CPU's fastest product of two int8 tensors saturates.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    return onnxruntime().InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
 
 
 def in_place_options(*, integers: bool = False) -> Any:

@@ -35,8 +35,6 @@ struct Session : Graph {
     options.SetIntraOpNumThreads(threads);
     // Sessions take turns, and threads that spin after a run would slow the next session down.
     options.AddConfigEntry("session.force_spinning_stop", "1");
-    // Without VNNI, an x86 CPU's fastest int8 product saturates.
-    options.AddConfigEntry("session.x64quantprecision", "1");
   }
   void open(const fs::path& path) { session = Ort::Session(env, path.c_str(), options); }
   std::unique_ptr<Runner> runner() override;
@@ -125,6 +123,8 @@ std::shared_ptr<Graph> open_onnxruntime_graph(const Folder& folder, const std::s
             .empty())  // those are small, and their fast kernels need a packed copy
       graph->options.AddConfigEntry("session.disable_prepacking", "1");
     graph->options.DisableMemPattern();  // it would keep a second arena for each shape
+  } else {  // without VNNI, an x86 CPU's fastest product of two int8 tensors saturates
+    graph->options.AddConfigEntry("session.x64quantprecision", "1");
   }
   graph->open(folder.path / name);
   return graph;
