@@ -16,12 +16,17 @@ from benchmarks.common import parser, row
 from focus_export.decoders.export import export
 from focus_export.decoders.source import HEAD, published_name
 from focus_export.families import ENCODERS
+from focus_passes import rounded_weights
 from focus_runtime.comparison import distance
 from focus_runtime.manifest import PROBE
 from tests.support.checkpoints import write_json
 from tests.support.published import Published
 
 MASK = 3
+SENTENCE = (
+    "<|im_start|>User: Describe this image.<end_of_utterance>\n"
+    "Assistant: A dog sits on a wooden bench in the park, next to a"
+)
 TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -56,6 +61,20 @@ def as_llada(folder: Path) -> str:
     return str(folder)
 
 
+@torch.inference_mode()
+def on_a_sentence(model: str, bits: int) -> str:
+    """What rounding the weights does to the model as it was trained: causal, and with no masks."""
+    llama = Published(model).model
+    ids = torch.tensor([AutoTokenizer.from_pretrained(model)(SENTENCE)["input_ids"]])
+    exact = llama(ids).logits.numpy()
+    for layer in llama.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.data = torch.from_numpy(rounded_weights(layer.weight.numpy(), bits))
+    rounded = llama(ids).logits.numpy()
+    same = np.mean(rounded.argmax(-1) == exact.argmax(-1))
+    return f"on {ids.numel()} tokens {distance(rounded, exact).relative_error:.1e}, {same:.0%} same"
+
+
 def main() -> None:
     work = parser(__doc__, families=False).parse_args().work / "decoder-accuracy"
     model = as_llada(work / "model")
@@ -70,7 +89,8 @@ def main() -> None:
         row(precision, found["logits"], found["activations"], f"{error.relative_error:.1e}")
     for precision in ("int8", "int4"):
         written = export("llada", work / "engine", model=model, target="cpu", precision=precision)
-        row(precision, f"{written.manifest.quantization.logit_error:.1e}", "", "")
+        found = written.manifest.quantization
+        row(precision, f"{found.logit_error:.1e}", on_a_sentence(model, found.bits), "")
     shutil.rmtree(work)
 
 

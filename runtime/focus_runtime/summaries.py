@@ -19,7 +19,8 @@ Rows = dict[str, object]
 
 
 def table(rows: Mapping[str, object]) -> str:
-    return "\n".join(f"{name:15} {value}" for name, value in rows.items())
+    width = max(14, *map(len, rows))
+    return "\n".join(f"{name:{width}} {value}" for name, value in rows.items())
 
 
 def folder_summary(manifest: Manifest) -> str:
