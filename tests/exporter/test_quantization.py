@@ -1,5 +1,7 @@
 """int8 encoders, and decoders with 8-bit and 4-bit weights."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -25,6 +27,8 @@ from tests.support.published import Published
     ("name", "target"), [("smolvlm", "cpu"), ("qwen2.5-vl", "cpu"), ("llava", "tensorrt")]
 )
 def test_int8_is_close_on_a_new_image(exported, calibration_photos, name, target):
+    if name == "qwen2.5-vl" and "vnni" not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("without VNNI, OpenVINO's products saturate, and export refuses this model")
     folder = exported(name, target, "int8", images=calibration_photos)
     expected = load(exported(name), "onnxruntime").encode(picture())
     for backend in ("cpu", "onnxruntime"):

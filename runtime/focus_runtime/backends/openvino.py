@@ -73,6 +73,7 @@ def _is_narrow_weight(value: Any) -> bool:
 
 def _request(model: Any, *, bf16: bool) -> Any:
     config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32"}
+    config["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "0"  # or integer weights would round activations
     return openvino().Core().compile_model(model, "CPU", config).create_infer_request()
 
 
