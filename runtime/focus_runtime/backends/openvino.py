@@ -73,7 +73,8 @@ def _is_narrow_weight(value: Any) -> bool:
 
 def _request(model: Any, *, bf16: bool) -> Any:
     config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32"}
-    config["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "0"  # or integer weights would round activations
+    if not bf16:  # or integer weights would round the activations too, which AVX2 cannot run
+        config["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "0"
     return openvino().Core().compile_model(model, "CPU", config).create_infer_request()
 
 

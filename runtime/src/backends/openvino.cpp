@@ -99,9 +99,9 @@ Backend load_openvino(const Folder& folder, bool bf16, int threads) {
     const bool narrow = bf16 && name != kImageTokenizer;
     ov::AnyMap settings{
         ov::hint::performance_mode(ov::hint::PerformanceMode::LATENCY),
-        ov::hint::inference_precision(narrow ? ov::element::bf16 : ov::element::f32),
-        ov::hint::dynamic_quantization_group_size(
-            0)};  // or integer weights would round activations
+        ov::hint::inference_precision(narrow ? ov::element::bf16 : ov::element::f32)};
+    if (!narrow)  // or integer weights would round the activations too, which AVX2 cannot run
+      settings.insert(ov::hint::dynamic_quantization_group_size(0));
     if (threads) settings.insert(ov::inference_num_threads(threads));
     backend.graphs[name] =
         std::make_shared<CompiledGraph>(core.compile_model(model, "CPU", settings));
