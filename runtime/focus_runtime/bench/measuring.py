@@ -37,6 +37,7 @@ def measure(workload: Workload, runs: int | None = None) -> Report:
     count = max(2 * backend.max_batch, min(int(1000 * LIST_SECONDS / total.median_ms), len(totals)))
     start = perf_counter()
     workload.run_list(count)
+    per_second = count / (perf_counter() - start)
     return Report(
         family=workload.engine.manifest.family,
         backend=backend.description,
@@ -45,7 +46,7 @@ def measure(workload: Workload, runs: int | None = None) -> Report:
         work=workload.description,
         total=total,
         parts={name: Timing.of(times, peaks[name]) for name, times in parts.items()},
-        per_second=count / (perf_counter() - start),
+        per_second=per_second,
         gpu_bytes=backend.gpu_bytes(),
         agreement=workload.agreement(),
         samples_ms=totals,

@@ -55,9 +55,8 @@ class Workload:
     def run_list(self, count: int) -> None:
         images = list(islice(cycle(self.images), count))
         if isinstance(self.engine, Decoder):
-            self._answers(
-                [x if x is None else read_image(x) for x in images]
-            )  # copies, each tokenized
+            # Copies, as an image that is given twice is tokenized once.
+            self._answers([x if x is None else read_image(x) for x in images])
             return
         for result in self.engine.encode_each(images, **self._options):
             if isinstance(result, ImageError):
