@@ -1,12 +1,14 @@
-"""Read objects and their boxes from annotations in COCO's format."""
+"""Read images' objects, boxes and captions from annotations in COCO's format."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path, PureWindowsPath
 
 import msgspec
 
+from focus_calibration.input_files import canonical_id, read_document
 from focus_runtime import FocusError
 
 Box = tuple[float, float, float, float]  # left, top, width, height
@@ -20,10 +22,10 @@ class _Image(msgspec.Struct):
     height: float | None = None
 
 
-class _Annotation(msgspec.Struct):
+class _Annotation(msgspec.Struct, gc=False):
     image_id: Id
     category_id: Id
-    bbox: Box
+    bbox: Box | None = None
     iscrowd: float | bool | None = False
 
 
@@ -38,53 +40,116 @@ class _File(msgspec.Struct):
     categories: list[_Category]
 
 
+class _Caption(msgspec.Struct, gc=False):
+    image_id: Id
+    caption: str
+
+
+class _Captions(msgspec.Struct):
+    annotations: list[_Caption]
+
+
+@dataclass(frozen=True)
+class Labelled:
+    id: str
+    file_name: str
+    size: tuple[float, float] | None  # of the image that the boxes were drawn on
+    objects: dict[str, list[Box]]  # by name. A crowd has its name here, but no box.
+
+
+@dataclass(frozen=True)
+class Annotations:
+    path: Path
+    images: list[Labelled]  # by file name
+    categories: list[str]
+
+    def found_in(self, folder: Path, paths: Sequence[Path]) -> dict[Path, Labelled]:
+        """Those of `paths`, the images in `folder`, that are listed."""
+        located = locate([image.file_name for image in self.images], folder, paths)
+        pairs = [(located[x.file_name], x) for x in self.images if x.file_name in located]
+        found = dict(sorted(pairs, key=lambda pair: pair[0]))
+        if len(found) < len(pairs):
+            raise FocusError(
+                f"{self.path} lists different images under one file name. Give --images the "
+                "folder that its paths start from."
+            )
+        if not found:
+            raise FocusError(f"No image in {folder} is in {self.path}. Are they one data set?")
+        return found
+
+
 @dataclass(frozen=True)
 class Photo:
     path: Path
     objects: dict[str, list[Box]] = field(default_factory=dict)  # by name
-    size: tuple[float, float] | None = None  # of the image that the boxes were drawn on
+    size: tuple[float, float] | None = None
+
+
+def read_annotations(path: Path, *, needs_boxes: bool = False) -> Annotations:
+    file = read_document(path, _File, "a file in COCO's format, such as instances_val2014.json")
+    canonical = cache(canonical_id)
+    names = {canonical(x.id): " ".join(x.name.split()) for x in file.categories}
+    objects: dict[str, dict[str, list[Box]]] = defaultdict(dict)
+    for entry in file.annotations:
+        if (name := names.get(canonical(entry.category_id))) is None:
+            raise FocusError(f"{path} has no category {entry.category_id!r}, but uses it.")
+        if needs_boxes and not entry.bbox:
+            raise FocusError(f"{path} has no bbox for the {name} in image {entry.image_id!r}.")
+        boxes = objects[canonical(entry.image_id)].setdefault(name, [])
+        if entry.bbox and not entry.iscrowd and min(entry.bbox[2:]) > 0:
+            boxes.append(entry.bbox)
+    images = [
+        Labelled(
+            canonical(image.id),
+            image.file_name,
+            (image.width, image.height) if image.width and image.height else None,
+            dict(sorted(objects[canonical(image.id)].items())),
+        )
+        for image in sorted(file.images, key=lambda image: image.file_name.casefold())
+    ]
+    if len({image.id for image in images}) < len(images):
+        raise FocusError(f"{path} gives two images one id, so their objects are ambiguous.")
+    return Annotations(path, images, sorted(set(names.values())))
+
+
+def read_captions(path: Path) -> dict[str, list[str]]:
+    """By image id."""
+    file = read_document(path, _Captions, "a file in COCO's format, such as captions_val2014.json")
+    captions = defaultdict(list)
+    for entry in file.annotations:
+        captions[canonical_id(entry.image_id)].append(entry.caption)
+    return dict(captions)
+
+
+def locate(names: Sequence[str], folder: Path, paths: Sequence[Path]) -> dict[str, Path]:
+    """The file for each name that has one among `paths`, the images in `folder`."""
+    by_name = defaultdict(list)
+    for path in paths:
+        by_name[path.name.casefold()].append(path)
+    located = {}
+    for name in names:
+        listed = PureWindowsPath(name)  # which splits at either slash
+        found = by_name.get(listed.name.casefold(), [])
+        if len(found) > 1 and not (
+            found := [x for x in found if x == folder.joinpath(*listed.parts)]
+        ):
+            raise FocusError(f"{folder} has several {listed.name}. Give --images the right folder.")
+        if found:
+            located[name] = found[0]
+    return located
 
 
 def annotated_photos(annotations: Path, folder: Path, paths: Sequence[Path]) -> list[Photo]:
-    """Those of `paths`, the images in `folder`, that have an object. Crowds are left out."""
-    try:
-        # Not strict, as labelling tools write numbers as text, and whole ones with a point.
-        file = msgspec.json.decode(annotations.read_text("utf-8-sig"), type=_File, strict=False)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise FocusError(
-            f"{annotations} is not UTF-8 JSON with boxes in COCO's format: {error}. Give "
-            "--annotations a file such as instances_train2017.json."
-        ) from error
-    names = {category.id: category.name for category in file.categories}
-    objects: dict[Id, dict[str, list[Box]]] = defaultdict(lambda: defaultdict(list))
-    for entry in file.annotations:
-        if entry.category_id not in names:
-            raise FocusError(f"{annotations} has no category {entry.category_id!r}, but uses it.")
-        if not entry.iscrowd and min(entry.bbox[2:]) > 0:
-            objects[entry.image_id][names[entry.category_id]].append(entry.bbox)
-    if len({image.id for image in file.images}) < len(file.images):
-        raise FocusError(f"{annotations} gives two images one id, so their boxes are ambiguous.")
+    """Those of `paths`, the images in `folder`, that have a box."""
+    found = read_annotations(annotations, needs_boxes=True).found_in(folder, paths)
+    if photos := photos_with_boxes(found):
+        return photos
+    raise FocusError(f"No image in {folder} has a box in {annotations}.")
 
-    by_name = defaultdict(list)
-    for path in paths:
-        by_name[path.name].append(path)
-    photos = []
-    for image in file.images:
-        listed = PureWindowsPath(image.file_name)  # which splits at either slash
-        found = by_name[listed.name] if image.id in objects else []
-        if len(found) > 1:
-            found = [path for path in found if path == folder.joinpath(*listed.parts)]
-            if not found:
-                raise FocusError(
-                    f"{folder} has several {listed.name}. Give --images the right folder."
-                )
-        size = (image.width, image.height) if image.width and image.height else None
-        photos += [Photo(path, dict(sorted(objects[image.id].items())), size) for path in found]
-    if len({photo.path for photo in photos}) < len(photos):
-        raise FocusError(
-            f"{annotations} lists different images under one file name. Give --images the folder "
-            "that its paths start from."
-        )
-    if not photos:
-        raise FocusError(f"No image in {folder} has a box in {annotations}. Are they one data set?")
-    return sorted(photos, key=lambda photo: photo.path)
+
+def photos_with_boxes(found: dict[Path, Labelled]) -> list[Photo]:
+    photos = (
+        Photo(path, {name: boxes for name, boxes in image.objects.items() if boxes}, image.size)
+        for path, image in found.items()
+    )
+    return [photo for photo in photos if photo.objects]

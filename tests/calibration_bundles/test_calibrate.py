@@ -139,7 +139,7 @@ def test_an_image_that_cannot_be_used_is_left_out_of_every_scale(calibrate):
         (["--out=a.bundle", "--heads=5"], "1 to 4"),
         (["--out=a.bundle", "--strength=nan"], "finite"),
         (["--out=a.bundle", "--global=g.npy"], "--global does not go with --images"),
-        (["--out=a.bundle", "--annotations=a.png"], "COCO's format"),
+        (["--out=a.bundle", "--annotations=a.png"], "a.png, line 1: this is not UTF-8"),
         (["--out=a.bundle", "--annotations=absent.json"], "absent.json"),
         (["--out=a.bundle", "--max-images=1"], "needs 2"),
         (["--out=boxes.json"], "not a sound bundle"),
