@@ -77,18 +77,13 @@ class Encoder:
         `ratio` is the share of tokens to hide: 0 gives the unmodified model. `keep` is your own
         mask in place of selection: an array for every image alike, or a list with one for each.
         """
-        masking = masking_for(
-            self.recipe,
+        masking = self.masking(
             strategy=strategy,
             ratio=ratio,
             invert=invert,
             logit_shift=logit_shift,
             own_mask=keep is not None,
         )
-        if self.manifest.format_version == 1 and not (masking.is_plain and keep is None):
-            raise FocusError(
-                "A folder of format 1 takes no keep, invert or logit shift. Export it again."
-            )
         batch: list[Tiles | ImageError] = []
         masks: list[np.ndarray] = []
         tiles = 0
@@ -105,6 +100,15 @@ class Encoder:
                 yield from self._encode_batch(batch, masking, masks, on_device)
                 batch, masks, tiles = [], [], 0
         yield from self._encode_batch(batch, masking, masks, on_device)
+
+    def masking(self, *, own_mask: bool = False, **options: Any) -> Masking:
+        """A call's options over the recipe's, if this folder can run them."""
+        masking = masking_for(self.recipe, own_mask=own_mask, **options)
+        if self.manifest.format_version == 1 and (own_mask or not masking.is_plain):
+            raise FocusError(
+                "A folder of format 1 takes no keep, invert or logit shift. Export it again."
+            )
+        return masking
 
     def prepare(self, image: ImageLike) -> Tiles:
         """The tiles that the encoder sees."""

@@ -57,12 +57,12 @@ def _candidates(folder: Folder[Any], name: str) -> Iterator[str]:
     cpu = ["openvino", "onnxruntime"] if _ON_X86 else ["onnxruntime"]
     # In fp32 the two are level, and OpenVINO would hold a decoder's floats at twice their size.
     has_floats = isinstance(folder.manifest, DecoderManifest) and not folder.manifest.quantization
-    if _ON_X86 and has_floats and not _would_use_bf16(folder):
+    if _ON_X86 and has_floats and not would_use_bf16(folder):
         cpu.reverse()
     yield from cpu
 
 
-def _would_use_bf16(folder: Folder[Any]) -> bool:
+def would_use_bf16(folder: Folder[Any]) -> bool:
     try:
         return folder.manifest.precision != "fp32" and cpu_has_bf16()
     except UnavailableError:

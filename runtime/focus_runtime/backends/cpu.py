@@ -24,8 +24,9 @@ class CpuBackend(EncoderBackend):
         super().__init__(folder.manifest, library, device, precision, max_batch=1)
         self._selection = cpu_session(folder.path / SELECTION)
 
-    def _run_batch(self, feeds: Feeds, count: int | None, wanted: dict[str, Any]) -> None:
-        tensors = feeds | self._outputs(0, feeds)
+    def _run_batch(self, feeds: Feeds, count: int | None, wanted: dict[str, Any]) -> Feeds:
+        first = {} if "features" in feeds else self._outputs(0, feeds)
+        tensors = feeds | first
         self._ended("stage 1")
         if count is not None:
             problem = {
@@ -38,6 +39,7 @@ class CpuBackend(EncoderBackend):
         tensors |= self._outputs(1, {"keys": tensors["slots"]} | tensors)
         for name, array in wanted.items():
             array[...] = tensors[name]
+        return first
 
     def _outputs(self, stage: int, tensors: Feeds) -> Feeds:
         inputs, outputs = self.ports[stage]

@@ -1,6 +1,7 @@
 """The encoder pipeline's one interface over every backend."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,56 +52,81 @@ class EncoderBackend(Backend, ABC):
         on_device: bool = False,
     ) -> Outputs:
         """Encode any number of tiles. `selected`, bool `[tiles, tokens]`, replaces selection."""
-        shapes, number = self.shapes, len(tiles.pixels)
-        tokens = shapes.tokens_for(tiles.grid)
-        if selected is None and masking.count(tokens) == tokens:
-            selected = np.ones((number, tokens), bool)
-        if selected is not None and not (selected ^ masking.invert).any(axis=1).all():
-            raise FocusError("This mask leaves a tile with no token to attend to.")
-        shape = (number, shapes.outputs_for(tokens), shapes.output_width)
-        outputs = Outputs(
-            np.empty((number, tokens), np.float32),
-            np.empty((number, tokens), bool),
-            self._device_array(shape) if on_device else np.empty(shape, np.float32),
-            np.empty(number, np.float32),
-        )
-        count = masking.count(tokens) if selected is None else None
+        return self.run_each(tiles, [masking], selected, on_device=on_device)[0]
+
+    def run_each(
+        self,
+        tiles: Tiles,
+        maskings: Sequence[Masking],
+        selected: np.ndarray | None = None,
+        *,
+        on_device: bool = False,
+    ) -> list[Outputs]:
+        """The same tiles under several maskings, between which a backend may share stage 1."""
+        number, tokens = len(tiles.pixels), self.shapes.tokens_for(tiles.grid)
+        masks = [_given_mask(masking, selected, number, tokens) for masking in maskings]
+        results = [self._blank_outputs(number, tokens, on_device) for _ in maskings]
         with self._lock:
             self._ended("preprocessing")
             for start in range(0, number, self.max_batch):
                 batch = slice(start, start + self.max_batch)
-                size = len(tiles.pixels[batch])
-                feeds = image_feeds(shapes, tiles[batch]) | masking_feeds(masking, size, tokens)
-                if selected is not None:
-                    feeds["slots"] = slots_from_keep(selected[batch])
-                elif masking.strategy != "dpp":
-                    feeds["stand_in"] = stand_in_features(
-                        masking, size, tokens, has_cls=shapes.has_cls
+                size, images = len(tiles.pixels[batch]), image_feeds(self.shapes, tiles[batch])
+                for masking, mask, outputs in zip(maskings, masks, results, strict=True):
+                    feeds = images | masking_feeds(masking, size, tokens)
+                    if mask is not None:
+                        feeds["slots"] = slots_from_keep(mask[batch])
+                    elif masking.strategy != "dpp":
+                        feeds["stand_in"] = stand_in_features(
+                            masking, size, tokens, has_cls=self.shapes.has_cls
+                        )
+                    images |= self._fill(
+                        feeds, masking.count(tokens) if mask is None else None, outputs[batch]
                     )
-                self._fill(feeds, count, outputs[batch])
-                self._ended("stage 2")
-        if not (np.isfinite(outputs.total).all() and np.isfinite(outputs.importance).all()):
+                    self._ended("stage 2")
+        if not all(np.isfinite(x.total).all() and np.isfinite(x.importance).all() for x in results):
             raise MismatchError(
                 f"The encoder's result is not finite in {self.precision}. Export with --images "
                 "naming a folder that has such an image, or with --precision fp32."
             )
-        return outputs
+        return results
 
-    def _fill(self, feeds: Feeds, count: int | None, outputs: Outputs) -> None:
+    def _blank_outputs(self, tiles: int, tokens: int, on_device: bool) -> Outputs:
+        shape = (tiles, self.shapes.outputs_for(tokens), self.shapes.output_width)
+        return Outputs(
+            np.empty((tiles, tokens), np.float32),
+            np.empty((tiles, tokens), bool),
+            self._device_array(shape) if on_device else np.empty(shape, np.float32),
+            np.empty(tiles, np.float32),
+        )
+
+    def _fill(self, feeds: Feeds, count: int | None, outputs: Outputs) -> Feeds:
         wanted = dict(vars(outputs))
         if "keep" not in self.ports[1].outputs:  # format 1
             kept = count + self.shapes.has_cls if count else feeds["slots"].shape[1]
             wanted["slots"] = np.empty((len(wanted.pop("keep")), kept), np.int32)
-        self._run_batch(feeds, count, wanted)
+        reusable = self._run_batch(feeds, count, wanted)
         if "slots" in wanted:
             outputs.keep[...] = keep_from_slots(wanted["slots"], self.shapes.tokens)
+        return reusable or {}
 
     @abstractmethod
-    def _run_batch(self, feeds: Feeds, count: int | None, wanted: dict[str, Any]) -> None:
+    def _run_batch(self, feeds: Feeds, count: int | None, wanted: dict[str, Any]) -> Feeds | None:
         """Fill the `wanted` tensors for at most `max_batch` tiles.
 
         Select `count` tokens, from `stand_in` if it is fed. With no `count`, `slots` is fed.
+        What is returned is fed as well to the next run, if that is of the same tiles.
         """
 
     def _device_array(self, shape: tuple[int, ...]) -> Any:
         raise FocusError(f"on_device needs a GPU backend, and this engine runs on {self.name}.")
+
+
+def _given_mask(
+    masking: Masking, selected: np.ndarray | None, tiles: int, tokens: int
+) -> np.ndarray | None:
+    """None if there is a selection to make."""
+    if selected is None and masking.count(tokens) == tokens:
+        selected = np.ones((tiles, tokens), bool)
+    if selected is not None and not (selected ^ masking.invert).any(axis=1).all():
+        raise FocusError("This mask leaves a tile with no token to attend to.")
+    return selected
