@@ -11,8 +11,8 @@ from focus_calibration.auc_map import draw_auc_map
 from focus_calibration.coco import Photo, annotated_photos
 from focus_calibration.degradation import Degradation
 from focus_calibration.outputs import check_bundle_output, file_name
-from focus_calibration.records import Recorder, discard
-from focus_calibration.uvc import fit_scale
+from focus_calibration.records import Recorder, discard, join
+from focus_calibration.uvc import Paired, fit_scales
 from focus_runtime import FocusError, load
 from focus_runtime.arrays import read_array
 from focus_runtime.bundle import Bundle, ScaleName, Uvc, check_strength, write_bundle
@@ -67,10 +67,7 @@ def calibrate_on_images(
     recorder = Recorder(load(folder, backend), scales, degradation, seed, store)
     found, digests = recorder.collect([photos[n] for n in order])
     del recorder  # the engine goes before the records are joined
-    if len(found) < 2:
-        raise FocusError(f"Only {len(found)} of the images can be used, and ranking needs 2.")
-    numbers = np.repeat(np.arange(len(found)), [len(each["clean"]) for each in found])
-    joined = {key: np.concatenate([each.pop(key) for each in found]) for key in ("clean", *scales)}
+    paired = join(found, scales)
     data: dict[str, str | int] = {
         "images": len(found),
         "left out": len(order) - len(found),
@@ -80,7 +77,7 @@ def calibrate_on_images(
         "degradation": degradation,
         "seed": seed,
     }
-    bundle = fit.write(joined.pop("clean"), {name: joined[name] for name in scales}, numbers, data)
+    bundle = fit.write(paired, data)
     if records is None:
         discard(store)
     return bundle
@@ -114,7 +111,7 @@ def calibrate_on_records(
         name: f"{file_name(path)} ({record(path).sha256[:16]})" for name, path in files.items()
     }
     # The files name no images. One image's rows are adjacent, and the folds are the two halves.
-    return fit.write(base, arrays, np.arange(len(base)), data)
+    return fit.write(Paired(base, arrays, np.arange(len(base))), data)
 
 
 def map_path(bundle: Path) -> Path:
@@ -133,20 +130,9 @@ class _Fit:
         self._strength, self._out = float(check_strength(strength)), out
         check_bundle_output(out)
 
-    def write(
-        self,
-        clean: np.ndarray,
-        degraded: Mapping[ScaleName, np.ndarray],
-        images: np.ndarray,
-        data: dict[str, str | int],
-    ) -> Bundle:
+    def write(self, paired: Paired, data: dict[str, str | int]) -> Bundle:
         manifest = self.manifest
-        shape = (len(clean), *manifest.shapes.shift)
-        scales = tuple(
-            fit_scale(name, clean.reshape(shape), records.reshape(shape), images, self._heads)
-            for name, records in degraded.items()
-        )
-        uvc = Uvc(self._strength, scales)
+        uvc = Uvc(self._strength, fit_scales(paired, manifest.shapes.shift, self._heads))
         bundle = Bundle(family=manifest.family, source=manifest.source, data=data, uvc=uvc)
         write_bundle(self._out, bundle)
         with replacing(map_path(self._out)) as partial:

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,8 @@ from tqdm import tqdm
 
 from focus_calibration.coco import Photo
 from focus_calibration.degradation import Degradation, degraded, inside
-from focus_runtime import Decoder, ImageError
+from focus_calibration.uvc import Paired
+from focus_runtime import Decoder, FocusError, ImageError
 from focus_runtime.bundle import ScaleName
 from focus_runtime.files import replacing
 from focus_runtime.folder import record
@@ -36,11 +37,14 @@ class Recorder:
     seed: int
     folder: Path
 
-    def collect(self, photos: Sequence[Photo]) -> tuple[list[Records], list[str]]:
+    def collect(
+        self, photos: Sequence[Photo], is_late: Callable[[], bool] = lambda: False
+    ) -> tuple[list[Records], list[str]]:
         """The records and the checksum of each photo that can be used. One that cannot is left
         out of every scale, so the records stay paired."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        records, digests, resumed = [], [], 0
+        records: list[Records] = []
+        digests, resumed = [], 0
         for photo in tqdm(photos, "Recording activations", unit="image"):
             try:
                 digest = record(photo.path).sha256
@@ -50,6 +54,8 @@ class Recorder:
             file = self._file(photo, digest)
             resumed += (found := _load(file)) is not None
             if found is None:
+                if len(records) > 1 and is_late():
+                    break
                 try:
                     found = self._measure(photo, digest)
                 except ImageError as error:
@@ -97,6 +103,15 @@ class Recorder:
             for grid, name in zip(grids, names, strict=True)
         ]
         return dict(zip(codes, np.split(engine.activations(sequences), len(codes)), strict=True))
+
+
+def join(found: Sequence[Records], scales: Sequence[ScaleName]) -> Paired:
+    """Empties `found` as it goes, as records take gigabytes."""
+    if len(found) < 2:
+        raise FocusError(f"Only {len(found)} of the images can be used, and ranking needs 2.")
+    numbers = np.repeat(np.arange(len(found)), [len(each["clean"]) for each in found])
+    joined = {key: np.concatenate([each.pop(key) for each in found]) for key in ("clean", *scales)}
+    return Paired(joined["clean"], {name: joined[name] for name in scales}, numbers)
 
 
 def discard(folder: Path) -> None:

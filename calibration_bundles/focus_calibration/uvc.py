@@ -1,11 +1,31 @@
 """From clean and degraded records to the heads that UVC shifts, and their directions."""
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 import numpy as np
 from tqdm import tqdm
 
 from focus_calibration.ranking import chance_level, score_head
 from focus_runtime import FocusError
 from focus_runtime.bundle import Head, Scale, ScaleName
+
+
+class Paired(NamedTuple):
+    """Records, row by row of one image and object."""
+
+    clean: np.ndarray
+    degraded: Mapping[ScaleName, np.ndarray]
+    images: np.ndarray  # each row's number
+
+
+def fit_scales(paired: Paired, heads: tuple[int, int, int], count: int) -> tuple[Scale, ...]:
+    """`heads` is the decoder's layers, heads and head size."""
+    clean = paired.clean.reshape(-1, *heads)
+    return tuple(
+        fit_scale(name, clean, records.reshape(clean.shape), paired.images, count)
+        for name, records in paired.degraded.items()
+    )
 
 
 def fit_scale(

@@ -2,16 +2,17 @@
 
 import argparse
 import os
-import re
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any, get_args
 
-from focus_export import calibrate_command
+from focus_calibration.evaluation.answerer import Prompt
+from focus_export import calibrate_command, evaluate_commands, score_commands
 from focus_export.families import DECODERS, DEFAULT_MODELS, ENCODERS, ONNX
 from focus_runtime import commands
-from focus_runtime.commands import positive
+from focus_runtime.commands import layer_range, positive
+from focus_runtime.images import with_folders_listed
 from focus_runtime.manifest import DecoderManifest, Target, read_manifest
 from focus_runtime.summaries import folder_summary
 
@@ -60,18 +61,27 @@ def describe(arguments: argparse.Namespace) -> None:
     commands.report(arguments, answers, str(answers))
 
 
+def attention(arguments: argparse.Namespace) -> None:
+    from focus_export.attention_ratio import compare_ratios
+
+    ratios = compare_ratios(
+        arguments.folder,
+        [*map(Path, with_folders_listed(arguments.images))],
+        arguments.out,
+        Prompt(arguments.prompt, arguments.max_new_tokens),
+        model=arguments.model,
+        backend=arguments.backend,
+        **commands.masking_options(arguments),
+    )
+    commands.report(arguments, ratios, str(ratios))
+
+
 def analyze(arguments: argparse.Namespace) -> int:
     from focus_export.analyze import analyze
 
     analysis = analyze(**_options(arguments))
     commands.report(arguments, analysis, str(analysis))
     return 0 if analysis.phases else 1
-
-
-def layer_range(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"(\d+)(?:-(\d+))?", text.strip())):
-        raise argparse.ArgumentTypeError(f"give layers as FIRST-LAST, such as 6-10, not {text!r}")
-    return int(match[1]), int(match[2] or match[1])
 
 
 def add_export_options(command: argparse.ArgumentParser, family: str) -> None:
@@ -157,6 +167,12 @@ def add_source_options(command: argparse.ArgumentParser) -> None:
     commands.add_backend(command)
 
 
+def add_prompt_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--prompt", default="Describe this image in detail.", metavar="TEXT")
+    command.add_argument("--max-new-tokens", type=positive, default=128, metavar="N")
+    commands.add_masking(command)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     # transformers' remarks on other people's config files would bury our own messages.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -201,7 +217,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = commands.add_command(group, "describe", describe, about, example)
     add_source_options(command)
     command.add_argument("image", type=Path, metavar="IMAGE")
-    command.add_argument("--prompt", default="Describe this image in detail.", metavar="TEXT")
-    command.add_argument("--max-new-tokens", type=positive, default=128, metavar="N")
-    commands.add_masking(command)
+    add_prompt_options(command)
+
+    about = "measure how much the language model attends to the image, with and without masking"
+    example = "focus-export attention engine/ photos/ --out attention.png"
+    command = commands.add_command(group, "attention", attention, about, example)
+    add_source_options(command)
+    command.add_argument("images", nargs="+", metavar="IMAGE", help="files, or folders of them")
+    command.add_argument("--out", type=Path, required=True, metavar="FILE.png", help="the heat map")
+    add_prompt_options(command)
+
+    evaluate_commands.add_commands(group)
+    score_commands.add_commands(group)
     return commands.run(parser, argv)

@@ -1,8 +1,8 @@
 """Focus masking, stated plainly in PyTorch on stock transformers: what engines must equal."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,11 +102,40 @@ def encode_masked(
     """`selected` is a caller's own mask."""
     layers, geometry = family.layers(model), family.geometry(model.config)
     source = [layers[number] for number in inclusive(recipe.source_layers)]
-    order = family.token_order(model, inputs)
-    to_model, to_rows = (slice(None),) * 2 if order is None else (order, order.argsort())
-    columns = int(inputs["image_grid_thw"][0, 2]) if geometry.window else 0
+    focus = [layers[number] for number in inclusive(recipe.focus_layers)]
+    order = TokenOrder(family, model, inputs)
     received: list[Tensor] = []
     found: dict[str, Tensor] = {}
+
+    def decide(_module: Any, _inputs: Any, hidden: Tensor) -> None:
+        importance = torch.cat(received).view(len(source), -1).mean(dim=0)[order.to_rows]
+        features = hidden.flatten(0, -2)[order.to_rows]
+        exact = importance.to(selection_type), features.to(selection_type)
+        chosen = choose(*exact, masking, geometry.has_cls) if selected is None else selected
+        keep = settle(chosen, importance, masking, geometry, order.columns)
+        found.update(importance=importance, features=features, keep=keep)
+
+    with ExitStack() as hooks:
+        for layer in source:
+            hooks.enter_context(recording(layer, received))
+        hooks.enter_context(source[-1].register_forward_hook(decide))
+        with masking_in(focus, masking, geometry.width, lambda: found["keep"][order.to_model]):
+            embeddings = encode_stock(family, model, inputs)
+    return Masked(**found, embeddings=embeddings)
+
+
+class TokenOrder:
+    """Between row order and transformers' own, for one tile."""
+
+    def __init__(self, family: Family, model: Any, inputs: Inputs) -> None:
+        order = family.token_order(model, inputs)
+        self.to_model = slice(None) if order is None else order
+        self.to_rows = slice(None) if order is None else order.argsort()
+        self.columns = 0 if order is None else int(inputs["image_grid_thw"][0, 2])
+
+
+def recording(layer: Any, received: list[Tensor]) -> AbstractContextManager[None]:
+    """Appends the attention that each token receives in `layer`, window by window."""
 
     def record(query: Tensor, key: Tensor, value: Tensor, scale: float, _span: slice) -> Tensor:
         sums, mixed = [], []
@@ -117,37 +146,32 @@ def encode_masked(
         received.append(torch.stack(sums).sum(dim=0))
         return torch.cat(mixed, dim=2)
 
-    def decide(_module: Any, _inputs: Any, hidden: Tensor) -> None:
-        importance = torch.cat(received).view(len(source), -1).mean(dim=0)[to_rows]
-        features = hidden.flatten(0, -2)[to_rows]
-        exact = importance.to(selection_type), features.to(selection_type)
-        chosen = choose(*exact, masking, geometry.has_cls) if selected is None else selected
-        keep = settle(chosen, importance, masking, geometry, columns)
-        found.update(importance=importance, features=features, keep=keep)
+    return _attending(attention_of(layer), record)
+
+
+@contextmanager
+def masking_in(
+    layers: Sequence[Any], masking: Masking, width: int, keep: Callable[[], Tensor]
+) -> Iterator[None]:
+    """`keep` is called once the source layers have run."""
 
     def hide(query: Tensor, key: Tensor, value: Tensor, scale: float, span: slice) -> Tensor:
         offset = -torch.inf if masking.logit_shift is None else float(masking.logit_shift)
-        bias = torch.where(found["keep"][to_model][span], 0, offset).to(query.dtype)
+        bias = torch.where(keep()[span], 0, offset).to(query.dtype)
         return scaled_dot_product_attention(query, key, value, bias[None], scale=scale)
 
     def average(_module: Any, _inputs: Any, projected: Tensor) -> None:
-        values = projected.flatten(0, -2)[:, -geometry.width :]  # the last third, if it makes all
-        values[~found["keep"][to_model]] = values.mean(dim=0)
+        values = projected.flatten(0, -2)[:, -width:]  # the last third, if it makes all
+        values[~keep()] = values.mean(dim=0)
 
     with ExitStack() as hooks:
-        for layer in source:
-            hooks.enter_context(_attending(attention_of(layer), record))
-        hooks.enter_context(source[-1].register_forward_hook(decide))
-        for attention in (
-            attention_of(layers[number]) for number in inclusive(recipe.focus_layers)
-        ):
-            if recipe.averages_values:
+        for attention in map(attention_of, layers):
+            if masking.strategy == "value-mean":
                 values = attention.v_proj if hasattr(attention, "v_proj") else attention.qkv
                 hooks.enter_context(values.register_forward_hook(average))
             else:
                 hooks.enter_context(_attending(attention, hide))
-        embeddings = encode_stock(family, model, inputs)
-    return Masked(**found, embeddings=embeddings)
+        yield
 
 
 def attention_of(layer: Any) -> Any:

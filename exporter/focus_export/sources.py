@@ -43,7 +43,7 @@ class Loaded(ABC):
 
     def graph(self, processor: Any) -> ir.Model:
         """The trace, taking uint8 `pixels`."""
-        take_pixels(graph := self.trace(), *_normalisation(processor))
+        take_pixels(graph := self.trace(), *normalisation(processor))
         return graph
 
 
@@ -64,7 +64,7 @@ class EncoderSource(ABC):
 
     def image_processor(self, max_tiles: int | None = None, max_pixels: int | None = None) -> Any:
         processor = self.own_processor()
-        _normalisation(processor)  # a fault is refused before any weights are fetched
+        normalisation(processor)  # a fault is refused before any weights are fetched
         if max_tiles is not None:
             self.preparation.limit_tiles(processor, max_tiles)
         if max_pixels is not None:
@@ -107,7 +107,7 @@ class EncoderSource(ABC):
         )
 
 
-def _normalisation(processor: Any) -> tuple[np.ndarray, np.ndarray]:
+def normalisation(processor: Any) -> tuple[np.ndarray, np.ndarray]:
     """What to subtract from a level of 255, and then to multiply it by."""
     rescale = processor.rescale_factor if processor.do_rescale else 1.0
     mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)

@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import os
 import zipfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -22,9 +21,9 @@ from focus_runtime.decoding.unmasking import Settings
 from focus_runtime.encoder import Result
 from focus_runtime.engine import load
 from focus_runtime.errors import FocusError, ImageError
-from focus_runtime.files import replacing
+from focus_runtime.files import check_outputs, replacing
 from focus_runtime.folder import open_folder
-from focus_runtime.images import list_images, read_image
+from focus_runtime.images import read_image, with_folders_listed
 from focus_runtime.manifest import DecoderManifest, EncoderManifest
 from focus_runtime.masking import masking_for
 from focus_runtime.picture import mask_picture
@@ -36,13 +35,14 @@ SAMPLING = ("steps", "block", "temperature", "seed", "guidance", "stop", "refres
 
 
 def encode(arguments: argparse.Namespace) -> int:
-    images = _with_folders_listed(arguments.images)
+    images = with_folders_listed(arguments.images)
     labels = (
         [f"_{index}" for index in range(len(images))] if images != arguments.images[:1] else [""]
     )
     picture: Path | None = arguments.picture
     pictures = [picture.with_stem(picture.stem + label) for label in labels] if picture else []
-    _check_outputs(arguments.out, pictures, images)
+    check_outputs([arguments.out], ".npz", images)
+    check_outputs(pictures, ".png", images)
     options = commands.masking_options(arguments)
     keep = read_array(arguments.keep) if arguments.keep else None
     folder = open_folder(arguments.folder, EncoderManifest)
@@ -80,25 +80,6 @@ def encode(arguments: argparse.Namespace) -> int:
     return 0 if len(lines) == len(images) else 1
 
 
-def _with_folders_listed(names: Sequence[str]) -> list[str]:
-    return [
-        str(x)
-        for name in names
-        for x in (list_images(Path(name)) if os.path.isdir(name) else [name])
-    ]
-
-
-def _check_outputs(out: Path, pictures: Sequence[Path], images: Sequence[str]) -> None:
-    """Refuse, before any work, an output that cannot be written or would destroy an input."""
-    inputs = {Path(image).resolve() for image in images}
-    for path, suffix in [(out, ".npz"), *((picture, ".png") for picture in pictures)]:
-        if path.suffix.lower() != suffix or path.is_dir():
-            raise FocusError(f"{path} must be a {suffix} file.")
-        if path.resolve() in inputs:
-            raise FocusError(f"{path} is one of the images. Choose another name for the output.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-
-
 def _store(archive: zipfile.ZipFile, label: str, name: str, result: Result) -> None:
     """Write as `numpy.savez` does, but an image at a time, so that memory stays flat."""
     for key, value in {**vars(result), "image": name}.items():
@@ -107,7 +88,7 @@ def _store(archive: zipfile.ZipFile, label: str, name: str, result: Result) -> N
 
 
 def generate(arguments: argparse.Namespace) -> None:
-    options = {name: getattr(arguments, name) for name in SAMPLING}
+    options = {name: x for name in SAMPLING if (x := getattr(arguments, name)) is not None}
     settings = Settings(**options)  # a mistake is refused before the weights load
     image = read_image(arguments.image) if arguments.image else None
     folder = open_folder(arguments.folder, DecoderManifest)
@@ -132,7 +113,7 @@ def bench(arguments: argparse.Namespace) -> int:
         raise FocusError(f"`{min(stray)}` is {kind} option, and {folder.path} is not one.")
     report, comparison = run_bench(
         lambda: load(folder, arguments.backend, arguments.bundle),
-        _with_folders_listed(arguments.images),
+        with_folders_listed(arguments.images),
         **{name: given[name] for name in ("save", "baseline", "runs", "tolerance")},
         **options,
     )
@@ -188,16 +169,11 @@ def add_decoding(add: Callable[..., object]) -> None:
     positive = commands.positive
     add("--strength", type=float, metavar="S", help="default: the bundle's; 0: no shifts")
     add("--length", type=positive, default=128, metavar="N", help="answer tokens (default: 128)")
-    add("--steps", type=positive, metavar="N", help="default: 64, or half the length if more")
-    add("--block", type=positive, default=128, metavar="N", help="filled in turn (default: 128)")
     add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest")
     add("--seed", type=int, metavar="N", help="makes a temperature's draws repeatable")
     add("--guidance", type=float, default=0.0, metavar="G", help="its scale (default: 0, none)")
     add("--no-stop", dest="stop", action="store_false", help="carry on past end of text")
-    about = "faster: compute the prompt at every Nth step, and cache it in between"
-    add("--refresh", type=positive, default=1, metavar="N", help=about)
-    about = "faster: also commit every token that is likelier than this, such as 0.9"
-    add("--threshold", type=float, default=1.0, metavar="P", help=about)
+    commands.add_pace(add)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -20,9 +21,7 @@ MASKING = ("strategy", "ratio", "invert", "logit_shift")
 PACKAGES = ("focus_runtime", "focus_calibration", "focus_export")
 
 
-def add_command(
-    commands: Any, name: str, run: Command, summary: str, example: str
-) -> argparse.ArgumentParser:
+def add_group(commands: Any, name: str, summary: str, example: str) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = commands.add_parser(
         name,
         help=summary,
@@ -30,6 +29,13 @@ def add_command(
         epilog=f"example:\n  {example}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    return parser
+
+
+def add_command(
+    commands: Any, name: str, run: Command, summary: str, example: str
+) -> argparse.ArgumentParser:
+    parser = add_group(commands, name, summary, example)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.set_defaults(run=run, parser=parser)
     return parser
@@ -41,13 +47,13 @@ def add_backend(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_selection(parser: argparse.ArgumentParser) -> None:
+def add_selection(parser: Any) -> None:
     add = parser.add_argument
     add("--strategy", choices=STRATEGIES, help="how tokens are chosen (default: the recipe's)")
     add("--ratio", type=float, help="the share of tokens to hide, 0 to 1 (default: the recipe's)")
 
 
-def add_masking(parser: argparse.ArgumentParser) -> None:
+def add_masking(parser: Any) -> None:
     """The options of one call, which `masking_options` reads."""
     add_selection(parser)
     add = parser.add_argument
@@ -57,6 +63,16 @@ def add_masking(parser: argparse.ArgumentParser) -> None:
 
 def masking_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in MASKING}
+
+
+def add_pace(add: Callable[..., object]) -> None:
+    """How a decoder fills its answer."""
+    add("--steps", type=positive, metavar="N", help="default: 64, or half the length if more")
+    add("--block", type=positive, metavar="N", help="filled in turn (default: 128)")
+    about = "faster: compute the prompt at every Nth step, and cache it in between"
+    add("--refresh", type=positive, metavar="N", help=about)
+    about = "faster: also commit every token that is likelier than this, such as 0.9"
+    add("--threshold", type=float, metavar="P", help=about)
 
 
 def add_bundle(parser: argparse.ArgumentParser, about: str) -> None:
@@ -69,6 +85,18 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"give a whole number from 0, not {text!r}")
+    return int(text)
+
+
+def layer_range(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d+)(?:-(\d+))?", text.strip())):
+        raise argparse.ArgumentTypeError(f"give layers as FIRST-LAST, such as 6-10, not {text!r}")
+    return int(match[1]), int(match[2] or match[1])
+
+
 def report(arguments: argparse.Namespace, data: object, text: str) -> None:
     print(msgspec.json.encode(data).decode() if arguments.json else text)
 
@@ -76,6 +104,8 @@ def report(arguments: argparse.Namespace, data: object, text: str) -> None:
 def _parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
     """argparse leaves an optional image over if an option comes before it."""
     arguments, left_over = parser.parse_known_args(argv)
+    if left_over and arguments.parser.prog != f"{parser.prog} {argv[0]}":  # a command in a group
+        arguments.parser.error(f"unrecognized arguments: {' '.join(left_over)}")
     if left_over:
         arguments = arguments.parser.parse_intermixed_args(argv[1:])
     del arguments.parser

@@ -1,6 +1,8 @@
 """Read what users bring as the upright RGB picture that they see."""
 
+import io
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +10,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from focus_runtime.errors import FocusError, ImageError
 
-ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
+ImageLike = str | os.PathLike[str] | io.BytesIO | Image.Image | np.ndarray
 
 # Not every format that Pillow knows: EPS, for one, would hand the file to Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
@@ -17,23 +19,26 @@ FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000
 def read_image(image: ImageLike) -> Image.Image:
     if isinstance(image, np.ndarray):
         return _to_rgb(_from_array(image))
-    if not isinstance(image, str | os.PathLike | Image.Image):
+    if not isinstance(image, str | os.PathLike | io.BytesIO | Image.Image):
         raise ImageError(
-            f"An image is a path, PIL image or uint8 array, not {type(image).__name__}."
+            f"An image is a path, BytesIO, PIL image or uint8 array, not {type(image).__name__}."
         )
     name = name_of(image)
     try:
         if isinstance(image, Image.Image):
             return _to_rgb(ImageOps.exif_transpose(image))
-        with open(name, "rb") as stream:
+        with (
+            io.BytesIO(image.getvalue())
+            if isinstance(image, io.BytesIO)
+            else open(name, "rb") as stream
+        ):
+            if not stream.read(1):
+                raise ValueError("it is empty")
             opened = Image.open(stream, formats=FORMATS)
             ImageOps.exif_transpose(opened, in_place=True)
             return _to_rgb(opened)
     except UnidentifiedImageError as error:
-        reason = (
-            "it is empty" if not os.path.getsize(name) else f"it is none of {', '.join(FORMATS)}"
-        )
-        raise ImageError(f"Cannot read {name}: {reason}.") from error
+        raise ImageError(f"Cannot read {name}: it is none of {', '.join(FORMATS)}.") from error
     except Exception as error:  # Pillow's decoders raise many kinds on a damaged file
         reason = getattr(error, "strerror", None) or str(error).rstrip(".")
         raise ImageError(f"Cannot read {name}: {reason}.") from error
@@ -56,6 +61,14 @@ def list_images(folder: Path) -> list[Path]:
     if not paths:
         raise FocusError(f"{folder} is not a folder with images in it.")
     return paths
+
+
+def with_folders_listed(names: Sequence[str]) -> list[str]:
+    return [
+        str(x)
+        for name in names
+        for x in (list_images(Path(name)) if os.path.isdir(name) else [name])
+    ]
 
 
 def _from_array(array: np.ndarray) -> Image.Image:

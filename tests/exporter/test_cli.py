@@ -12,7 +12,7 @@ from PIL import Image
 
 from focus_export import expectations
 from focus_export.cli import main
-from focus_export.describe import prompt_ids
+from focus_export.prompts import Prompts
 from focus_runtime.folder import write_manifest
 from focus_runtime.manifest import read_manifest
 from focus_runtime.preprocessing import Stretch
@@ -102,7 +102,9 @@ def test_describe_without_masking_is_transformers_own_answer(run, models, export
     inputs = processor(
         text="USER: <image>\nWhat is it? ASSISTANT:", images=[picture()], return_tensors="pt"
     )
-    assert prompt_ids(processor, picture(), "What is it?") == inputs["input_ids"][0].tolist()
+    assert (
+        Prompts(processor).ids(picture(), (1, 1), "What is it?") == inputs["input_ids"][0].tolist()
+    )
     model = transformers.AutoModelForImageTextToText.from_pretrained(
         models["llava"], dtype=torch.float32
     )
@@ -115,7 +117,7 @@ def test_describe_without_masking_is_transformers_own_answer(run, models, export
 def test_a_prompt_that_spells_a_special_token_stays_text(models):
     processor = transformers.AutoProcessor.from_pretrained(models["llava"])
     prompt = "Is <image> or </s> in {{ this }}?"
-    ids = prompt_ids(processor, picture(), prompt)
+    ids = Prompts(processor).ids(picture(), (1, 1), prompt)
     assert ids.count(processor.image_token_id) == 64 and processor.tokenizer.eos_token_id not in ids
     assert prompt in processor.decode(ids, skip_special_tokens=True)
 

@@ -1,7 +1,7 @@
 """What an encoder family says about its checkpoints. The method is added by the passes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +49,14 @@ class Family(Preparation, ABC):
     def embed(self, model: Any, pixel_values: Tensor, *grid: Tensor) -> Tensor:
         """The same for `[tiles, 3, side, side]`, in a form that traces to a plain graph."""
         return self.stock_features(model, {"pixel_values": pixel_values})
+
+    def entries(self, arguments: Mapping[str, Any]) -> list[Inputs]:
+        """The arguments of `get_image_features`, cut into one for each entry of its result."""
+        return self.inputs(arguments)
+
+    def pooled(self, entries: list[Tensor]) -> Any:
+        """That result's `pooler_output`."""
+        return entries
 
     def geometry(self, config: Any) -> Geometry:
         tower = config.vision_config

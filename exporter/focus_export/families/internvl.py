@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from transformers import GotOcr2ImageProcessorPil
 from transformers.utils.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
@@ -32,6 +33,9 @@ class InternVl(Family):
 
     def layers(self, model: Any) -> Sequence[Any]:
         return list(model.vision_tower.encoder.layer)
+
+    def pooled(self, entries: list[torch.Tensor]) -> Any:
+        return torch.stack(entries)
 
     def default_processor(self, config: Any) -> Any:
         height, width = config.vision_config.image_size

@@ -39,7 +39,13 @@ class Preparation:
         """The processor's output for one image, a tile at a time."""
         return [{"pixel_values": tile} for tile in batch["pixel_values"].flatten(0, -4).split(1)]
 
+    def squares(
+        self, processor: Any, batch: Mapping[str, torch.Tensor]
+    ) -> tuple[torch.Tensor, tuple[int, int]]:
+        """The same in the engine's order, and its grid, which for square tiles is unused."""
+        return batch["pixel_values"].flatten(0, -4).permute(0, 2, 3, 1), (1, 1)
+
     def levels(self, processor: Any, batch: Mapping[str, torch.Tensor]) -> Tiles:
-        """The same, not normalised, as the engine takes it. The grid of square tiles is unused."""
-        planes = batch["pixel_values"].flatten(0, -4)
-        return Tiles(planes.permute(0, 2, 3, 1).numpy().astype(np.uint8), (1, 1))
+        """From a batch that is not normalised."""
+        squares, grid = self.squares(processor, batch)
+        return Tiles(squares.numpy().astype(np.uint8), grid)

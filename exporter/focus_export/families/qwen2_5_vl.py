@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -15,7 +14,7 @@ from transformers.vision_utils import get_vision_position_ids, get_vision_window
 from focus_export.families.base import Family, Geometry
 from focus_export.families.preparation import Inputs
 from focus_runtime import FocusError
-from focus_runtime.preprocessing import LONGEST_AREA_SIDE, MAX_AREA, Area, Step, Tiles
+from focus_runtime.preprocessing import LONGEST_AREA_SIDE, MAX_AREA, Area, Step
 
 
 class Qwen(Family):
@@ -91,11 +90,21 @@ class Qwen(Family):
     def inputs(self, batch: Mapping[str, Tensor]) -> list[Inputs]:
         return [dict(batch)]
 
-    def levels(self, processor: Any, batch: Mapping[str, Tensor]) -> Tiles:
+    def entries(self, arguments: Mapping[str, Any]) -> list[Inputs]:
+        grids = arguments["image_grid_thw"].cpu()
+        images = arguments["pixel_values"].split(grids.prod(dim=1).tolist())
+        return [
+            {"pixel_values": x, "image_grid_thw": grid[None]}
+            for x, grid in zip(images, grids, strict=True)
+        ]
+
+    def squares(
+        self, processor: Any, batch: Mapping[str, Tensor]
+    ) -> tuple[Tensor, tuple[int, int]]:
         side, grid = processor.patch_size, batch["image_grid_thw"]
         patches = batch["pixel_values"].unflatten(1, (3, -1, side, side))[:, :, 0]
         in_rows = patches[_places(grid, processor.merge_size).argsort()].permute(0, 2, 3, 1)
-        return Tiles(in_rows[None].numpy().astype(np.uint8), (int(grid[0, 1]), int(grid[0, 2])))
+        return in_rows[None], (int(grid[0, 1]), int(grid[0, 2]))
 
     def token_order(self, model: Any, inputs: Inputs) -> Tensor:
         tower, grid = model.visual, inputs["image_grid_thw"]

@@ -1,7 +1,7 @@
 """SmolVLM: a SigLIP tower on square tiles, a pixel shuffle and a linear projector."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from transformers import Idefics3ImageProcessorPil
 
 from focus_export.families.base import Family
 from focus_export.families.preparation import Inputs
+from focus_runtime import FocusError
 from focus_runtime.preprocessing import Align, Fit, Step, Stretch
 
 TILES_PER_SIDE = 4
@@ -36,6 +37,14 @@ class SmolVlm(Family):
 
     def stock_features(self, model: Any, inputs: Inputs) -> Tensor:
         return super().stock_features(model, {"pixel_values": inputs["pixel_values"][None]})
+
+    def entries(self, arguments: Mapping[str, Any]) -> list[Inputs]:
+        """One for each prompt, without the tiles of zeros that pad it."""
+        pixels, mask = arguments["pixel_values"], arguments.get("pixel_attention_mask")
+        is_real = pixels.flatten(2).any(dim=2)
+        if mask is not None and not mask[is_real].all():
+            raise FocusError("The engine takes whole tiles, and pixel_attention_mask pads one.")
+        return [{"pixel_values": tiles[real]} for tiles, real in zip(pixels, is_real, strict=True)]
 
     def default_processor(self, config: Any) -> Any:
         side = config.vision_config.image_size

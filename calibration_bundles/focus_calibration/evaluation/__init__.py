@@ -1,0 +1,1 @@
+"""Ask a model a benchmark's questions, with the method and without."""
