@@ -12,6 +12,7 @@ import onnx_ir as ir
 from PIL import Image
 
 from focus_calibration import RECIPES, choose_recipe
+from focus_export.checkpoint import Checkpoint
 from focus_export.expectations import (
     SMALL_SIDE,
     Expectations,
@@ -24,6 +25,8 @@ from focus_export.families import ONNX, get_family
 from focus_export.int8 import quantize, split_images
 from focus_export.measuring import find_overflows
 from focus_export.opening import open_source
+from focus_export.output_folder import check_replaceable
+from focus_export.prompt_layout import prompt_layout
 from focus_export.publishing import Exported, publish
 from focus_export.samples import extreme_tiles, images_in, scene
 from focus_export.sources import EncoderSource, refusing
@@ -33,7 +36,7 @@ from focus_export.verify import Report, compare
 from focus_passes import dpp_graph, loop_over_queries, set_precision
 from focus_runtime import FocusError, load
 from focus_runtime.bundle import Bundle, read_bundle, write_bundle
-from focus_runtime.folder import check_replaceable, records, write_manifest
+from focus_runtime.folder import records, write_manifest
 from focus_runtime.images import read_image
 from focus_runtime.manifest import (
     BUNDLE,
@@ -175,6 +178,9 @@ def _write_folder(job: _Job, precision: Precision, folder: Path) -> Expectations
         recipe=job.recipe,
         preprocessing=job.preprocessing,
         shapes=shapes,
+        layout=prompt_layout(job.source, job.processor, job.preprocessing, shapes)
+        if isinstance(job.source, Checkpoint)
+        else None,
         files=records(folder),
     )
     write_manifest(folder, manifest)

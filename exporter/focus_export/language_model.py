@@ -33,15 +33,13 @@ class LanguageModel:
     def __init__(self, folder: Folder[EncoderManifest], model: str | None = None) -> None:
         """`model` is the checkpoint, if it has moved. Its weights load when they are first used."""
         manifest = self._manifest = folder.manifest
-        checkpoint = None if manifest.family == ONNX else source_of(manifest, model)
-        if not isinstance(checkpoint, Checkpoint) or not checkpoint.layout.has_language_model:
-            raise FocusError(
-                f"transformers cannot load a language model from {manifest.source.model}. Give "
-                "--model a checkpoint in transformers' own layout, such as a -hf one, or export "
-                "from one."
-            )
+        if manifest.family == ONNX:
+            raise FocusError("transformers cannot load a language model from an ONNX file.")
+        checkpoint = source_of(manifest, model)
+        assert isinstance(checkpoint, Checkpoint)
+        images = checkpoint.image_processor(manifest.most_tiles, manifest.max_pixels)
+        self.prompts = Prompts(load_processor(checkpoint, images))
         self.checkpoint, self._text = checkpoint, checkpoint.config.text_config
-        self.prompts = Prompts(load_processor(checkpoint, manifest))
         checkpoint.check_is(manifest.source, checkpoint.fingerprint())
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
         self._dtype: torch.dtype | str = "auto"
@@ -78,7 +76,8 @@ class LanguageModel:
             self._text.max_position_embeddings,
         )
         if len(ids) + prompt.max_tokens > context:
-            raise ImageError(
+            text = sum(map(len, self.prompts.around(prompt.text)))
+            raise (FocusError if text + prompt.max_tokens >= context else ImageError)(
                 f"The image and prompt take {len(ids)} tokens and the answer up to "
                 f"{prompt.max_tokens}, but the language model holds {context}. Shorten the prompt "
                 "or --max-new-tokens."

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
+from focus_export.output_folder import publishing
 from focus_export.reports import Verdict
 from focus_export.targets import Lowering
 from focus_runtime import MismatchError
 from focus_runtime.build import build_engines
-from focus_runtime.folder import publishing
 from focus_runtime.manifest import Manifest, Precision, read_manifest
 
 log = logging.getLogger(__name__)

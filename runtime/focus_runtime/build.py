@@ -16,8 +16,8 @@ from focus_runtime.cuda.device import Device, Gpu, find_gpu
 from focus_runtime.decoding.tensors import profile as decoder_profile
 from focus_runtime.errors import FocusError, UnavailableError
 from focus_runtime.files import replacing
-from focus_runtime.folder import Folder, open_folder, record, write_manifest
-from focus_runtime.manifest import Build, DecoderManifest, Manifest
+from focus_runtime.folder import Folder, leftovers, open_folder, record, write_manifest
+from focus_runtime.manifest import Build, DecoderManifest, Manifest, read_manifest
 from focus_runtime.tensorrt_library import Library, find_libraries
 
 log = logging.getLogger(__name__)
@@ -63,11 +63,13 @@ def build_engines(path: str | os.PathLike[str]) -> Build:
         manifest = replace(earlier, builds=(build, *others), files=files)
         if gpu:
             load_build(Folder(folder.path, manifest), library, build)
+        if read_manifest(folder.path) != earlier:
+            raise FocusError(f"{folder.path} was exported or built again meanwhile. Build again.")
         write_manifest(folder.path, manifest)
     except BaseException:
-        _remove(folder.path, set(names) - set(earlier.files))
+        _remove(folder.path, set(names) - set(read_manifest(folder.path).files))
         raise
-    _remove(folder.path, outdated)
+    _remove(folder.path, outdated | leftovers(folder.path, manifest))
     return build
 
 

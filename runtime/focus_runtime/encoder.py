@@ -11,10 +11,12 @@ from PIL import Image
 
 from focus_runtime.backends.encoder import EncoderBackend
 from focus_runtime.bundle import Bundle
+from focus_runtime.decoding.prompt import check_prompt
 from focus_runtime.errors import BatchError, FocusError, ImageError
 from focus_runtime.images import ImageLike, name_of, read_image
 from focus_runtime.manifest import EncoderManifest, Strategy
 from focus_runtime.masking import Masking, checked_keep, masking_for
+from focus_runtime.pieces import EncoderLayout, Piece, lay_out
 from focus_runtime.prefetch import prefetched
 from focus_runtime.preprocessing import Tiles, prepare
 
@@ -100,6 +102,20 @@ class Encoder:
                 yield from self._encode_batch(batch, masking, masks, on_device)
                 batch, masks, tiles = [], [], 0
         yield from self._encode_batch(batch, masking, masks, on_device)
+
+    def pieces(self, result: Result, question: str) -> list[Piece]:
+        """The text and embeddings that the language model expects, in order."""
+        check_prompt(question)
+        return lay_out(self.layout, result.grid, result.embeddings.shape[0], question)
+
+    @property
+    def layout(self) -> EncoderLayout:
+        if self.manifest.layout is None:
+            raise FocusError(
+                "This folder has no prompt layout. Export it again, from a checkpoint that has "
+                "its tokenizer and chat template."
+            )
+        return self.manifest.layout
 
     def masking(self, *, own_mask: bool = False, **options: Any) -> Masking:
         """A call's options over the recipe's, if this folder can run them."""

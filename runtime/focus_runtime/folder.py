@@ -2,19 +2,20 @@
 
 import hashlib
 import os
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from focus_runtime import cache
 from focus_runtime.errors import FocusError
-from focus_runtime.files import beside, replacing
+from focus_runtime.files import replacing
 from focus_runtime.manifest import MANIFEST, DecoderManifest, FileRecord, Manifest, read_manifest
 
 M = TypeVar("M", bound=Manifest)
+
+_ENGINE = r"\w+\.tensorrt(_rtx)?-[\w.]+\.[0-9a-f]{8}\.engine"
+LEFTOVER = re.compile(rf"{_ENGINE}|\.({_ENGINE}|manifest\.json)\.[0-9a-f]+\.partial")
 
 
 @dataclass(frozen=True)
@@ -87,43 +88,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
         partial.write_bytes(manifest.to_json())
 
 
-@contextmanager
-def publishing(out: Path) -> Iterator[Path]:
-    """Yields an empty folder, which takes the place of `out` if the block succeeds."""
-    out = out.resolve()
-    check_replaceable(out)
-    partial, earlier = beside(out, "partial"), beside(out, "earlier")
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        check_replaceable(out)
-        if out.exists():
-            out.rename(earlier)
-        partial.rename(out)
-    finally:
-        if earlier.exists() and not out.exists():
-            earlier.rename(out)
-        shutil.rmtree(partial, ignore_errors=True)
-        shutil.rmtree(earlier, ignore_errors=True)
-
-
-def check_replaceable(out: Path) -> None:
-    """`out` may be absent, empty, or an engine folder with nothing added."""
-    if not out.exists():
-        return
-    if not out.is_dir():
-        raise FocusError(f"{out} is a file. Give --out a new folder.")
-    if os.path.ismount(out) or out.samefile("."):
-        raise FocusError(
-            f"{out} cannot be swapped for a new folder while it is mounted or current. "
-            f"Give --out a folder inside it, such as {out / 'engine'}."
-        )
-    try:
-        ours = {MANIFEST, *read_manifest(out).files}
-    except FocusError:
-        ours = set()
-    if others := sorted(entry.name for entry in out.iterdir() if entry.name not in ours):
-        raise FocusError(
-            f"{out} holds {others[0]}, which is not part of an engine folder, so it was left as it "
-            "is. Give --out a new or empty folder."
-        )
+def leftovers(folder: Path, manifest: Manifest) -> set[str]:
+    """What a killed build may have left: half-written files, and engines not yet listed."""
+    names = (entry.name for entry in folder.iterdir())
+    return {name for name in names if LEFTOVER.fullmatch(name) and name not in manifest.files}

@@ -1,5 +1,6 @@
 """`manifest.json`: what an engine folder holds. docs/engine-folder.md describes the format."""
 
+import hashlib
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -8,6 +9,7 @@ from msgspec import Meta, Struct
 
 from focus_runtime.decoding.prompt import Layout
 from focus_runtime.errors import FocusError
+from focus_runtime.pieces import EncoderLayout
 from focus_runtime.preprocessing import Area, Preprocessing
 from focus_runtime.versioned import read_versioned
 
@@ -171,13 +173,16 @@ class _Manifest(Struct, frozen=True, kw_only=True, tag_field="pipeline"):
     builds: tuple[Build, ...] = ()
 
     def to_json(self) -> bytes:
-        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+        fields = msgspec.to_builtins(self) | {"sha256": ""}
+        fields["sha256"] = hashlib.sha256(msgspec.json.encode(fields)).hexdigest()
+        return msgspec.json.format(msgspec.json.encode(fields)) + b"\n"
 
 
 class EncoderManifest(_Manifest, frozen=True, kw_only=True, tag="encoder"):
     recipe: Recipe
     preprocessing: Preprocessing
     shapes: Shapes
+    layout: EncoderLayout | None = None
 
     @property
     def graphs(self) -> tuple[str, ...]:
@@ -222,6 +227,10 @@ class DecoderManifest(_Manifest, frozen=True, kw_only=True, tag="decoder"):
 Manifest = EncoderManifest | DecoderManifest
 
 
+class _Sealed(Struct):
+    sha256: object = None  # of the text without white space between tokens, and with this empty
+
+
 def graph_precision(target: Target, precision: Precision) -> Precision:
     """The type written in the graphs. For a CPU, OpenVINO derives bf16 from an fp32 graph."""
     return "fp32" if precision == "auto" or (target, precision) == ("cpu", "bf16") else precision
@@ -242,4 +251,16 @@ def read_manifest(folder: Path) -> Manifest:
         raise FocusError(f"{path} is damaged: it has no checksum for {min(unlisted)}.")
     if any(len(build.stages) != len(manifest.graphs) for build in manifest.builds):
         raise FocusError(f"{path} is damaged: a build does not have one engine for each graph.")
+    _check_seal(path)
     return manifest
+
+
+def _check_seal(path: Path) -> None:
+    text = path.read_text("utf-8-sig")
+    sha256 = msgspec.json.decode(text, type=_Sealed).sha256
+    blanked = msgspec.json.format(text, indent=-1).replace(str(sha256), "", 1)
+    if sha256 not in (None, hashlib.sha256(blanked.encode()).hexdigest()):
+        raise FocusError(
+            f"{path} does not match its checksum, so it was edited or damaged. Copy or export the "
+            "folder again. To edit it on purpose, remove its last key, sha256."
+        )

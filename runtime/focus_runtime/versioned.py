@@ -23,5 +23,5 @@ def read_versioned(path: Path, schema: Any, newest: int, fault: str, remedy: str
                 "Upgrade focus-runtime."
             )
         return msgspec.json.decode(text, type=schema)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise FocusError(f"{path} {fault}: {error}. {remedy}") from error

@@ -37,6 +37,8 @@ Manifest with_build(const Folder& folder, const Build& build, const Files& engin
   for (const auto& [name, file] : listed)
     json["files"][name] = {{"size", file.size}, {"sha256", file.sha256}};
   json["builds"] = builds;
+  json["sha256"] = "";
+  json["sha256"] = sha256_of_text(json.dump());
   return parse_manifest(json.dump(2) + "\n", folder.path / kManifest);
 }
 
@@ -73,9 +75,11 @@ void build_engines(const fs::path& path, size_t memory_limit) {
     }
     built.manifest = with_build(folder, build, engines);
     proven(built, load_tensorrt(built));
+    if (read_manifest(path).json != earlier.json)
+      throw Failure(path, " was exported or built again meanwhile. Build again.");
     replace_file(path / kManifest, built.manifest.json);
   } catch (...) {
-    remove_unlisted(path, engines, earlier);
+    remove_unlisted(path, engines, read_manifest(path));
     throw;
   }
   remove_unlisted(path, earlier.files, built.manifest);

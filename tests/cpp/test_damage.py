@@ -15,6 +15,7 @@ from tests.support.pictures import picture
 
 def edit(folder, change):
     manifest = json.loads((path := folder / "manifest.json").read_text())
+    manifest.pop("sha256", None)
     change(manifest)
     path.write_text(json.dumps(manifest))
 
@@ -79,6 +80,18 @@ def test_a_manifests_fault_is_named(copied, host, refused, change, words):
         host.load(folder)
 
 
+def test_a_manifest_with_a_changed_or_missing_byte_is_refused(copied, host):
+    whole = (path := (folder := copied("llava")) / "manifest.json").read_bytes().rstrip()
+    key = whole.rindex(b"sha256")  # under another name it guards nothing, and nothing has changed
+    for place in (n for n in range(0, len(whole), 7) if not key <= n < key + 6):
+        for damaged in (
+            whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :],
+            whole[:place],
+        ):
+            path.write_bytes(damaged)
+            assert not opens(host, folder)
+
+
 def test_what_is_no_manifest(host, refused, tmp_path):
     with refused(BAD_FILE, "is not an engine folder"):
         host.load(tmp_path)
@@ -100,6 +113,7 @@ def test_no_part_of_a_manifest_can_crash_its_reader(copied, host, name):
     path = (folder := copied(name)) / "manifest.json"
     assert opens(host, folder)
     manifest, verdicts = json.loads(path.read_text()), []
+    del manifest["sha256"]
     for damaged in variations(manifest):
         path.write_text(json.dumps(damaged))
         verdicts.append(opens(host, folder))

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from focus_export.output_folder import publishing
 from focus_runtime import FocusError, MismatchError, load
 from focus_runtime.backends.encoder import EncoderBackend
-from focus_runtime.folder import publishing, record, write_manifest
+from focus_runtime.folder import record, write_manifest
 from focus_runtime.manifest import read_manifest
 from tests.support.pictures import picture
 

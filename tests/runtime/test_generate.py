@@ -169,7 +169,7 @@ def test_a_list_keeps_the_answers_beside_an_unreadable_image(engines, tmp_path):
         (None, "Why?", {}, "about an image"),
         (picture(), None, {}, "A prompt is a string"),
         ([picture()], ["a", "b"], {}, "1 images and 2 prompts"),
-        (picture(), "x" * 10**7, {}, "takes over"),
+        (picture(), "x" * 10**7, {}, "up to 1048576 characters"),
         (picture(), "Why?", {"length": 3100}, "--max-length"),
         (picture(), "Why?", {"length": 10**12}, "--max-length"),
         (picture(), "caf\udce9", {}, "not valid Unicode"),

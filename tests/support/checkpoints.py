@@ -187,5 +187,18 @@ def write_smolvlm(folder, side=64, model_type="idefics3"):
     return folder
 
 
+def add_smolvlm_tokenizer(folder):
+    """A byte tokenizer, with SmolVLM's special tokens and the shape of its chat template."""
+    tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+    marks = "<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *tiles
+    transformers.Idefics3Processor(
+        transformers.Idefics3ImageProcessorPil.from_pretrained(folder),
+        byte_tokenizer(*marks),
+        image_seq_len=16,
+        chat_template="<s>User:<image>{{ messages[0].content[1].text }}<end_of_utterance>\nA:",
+    ).save_pretrained(folder)
+    return folder
+
+
 def write_json(path, data):
     path.write_text(json.dumps(data))

@@ -18,6 +18,7 @@ from focus_export.decoders.verify import Report, compare, logit_error, make_case
 from focus_export.families import DECODERS, get_decoder_family
 from focus_export.families.llada import Llada, WithImages
 from focus_export.measuring import past_limit
+from focus_export.output_folder import check_replaceable
 from focus_export.publishing import Exported, publish
 from focus_export.staging import HALF_TYPES, save_graph
 from focus_export.targets import choose_lowering
@@ -28,7 +29,7 @@ from focus_runtime.bundle import read_bundle, write_bundle
 from focus_runtime.decoding.decoder import open_prompter
 from focus_runtime.decoding.probe import Case
 from focus_runtime.decoding.prompt import Codes, Layout, Tokens
-from focus_runtime.folder import Folder, check_replaceable, records, write_manifest
+from focus_runtime.folder import Folder, records, write_manifest
 from focus_runtime.manifest import (
     BUNDLE,
     DECODER,

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from focus_export.families.conversation import Conversation
 from focus_export.families.layout import Layout
 from focus_export.families.preparation import Inputs, Preparation
 from focus_export.repository import Repository
@@ -36,6 +37,7 @@ class Family(Preparation, ABC):
     parts: tuple[str, ...]  # the attributes of `model` that are exported
     has_cls: bool
     overflows_fp16 = False
+    conversation: Conversation | None = None
 
     @abstractmethod
     def layers(self, model: Any) -> Sequence[Any]:

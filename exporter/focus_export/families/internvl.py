@@ -8,10 +8,16 @@ from transformers import GotOcr2ImageProcessorPil
 from transformers.utils.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from focus_export.families.base import Family
+from focus_export.families.conversation import CHAT_ML, Conversation
 from focus_export.families.layout import Layout
 from focus_export.families.original_internvl import OriginalInternVl
 from focus_export.repository import Repository
 from focus_runtime.preprocessing import Grid, Step
+
+SYSTEM = (  # which the 2.5 models were trained with
+    "你是书生·万象，英文名是InternVL，"  # noqa: RUF001
+    "是由上海人工智能实验室、清华大学及多家合作单位联合开发的多模态大语言模型。"
+)
 
 
 class Converted(Layout):
@@ -26,6 +32,9 @@ class InternVl(Family):
     model_types = ("internvl", "internvl_chat")
     parts = ("vision_tower", "multi_modal_projector")
     has_cls = True
+    conversation = Conversation(
+        CHAT_ML.format(SYSTEM, "{image}\n{question}"), "<IMG_CONTEXT>", "<img>", end="</img>"
+    )
 
     def layout(self, repository: Repository, tower: str | None) -> Layout:
         is_original = repository.settings["model_type"] == "internvl_chat"

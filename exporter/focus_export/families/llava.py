@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import CLIPImageProcessorPil, LlavaImageProcessorPil
 
 from focus_export.families.base import Family, Geometry
+from focus_export.families.conversation import VICUNA, Conversation
 from focus_export.families.layout import Layout
 from focus_export.families.original_llava import OriginalLlava
 from focus_export.repository import Repository
@@ -19,6 +20,7 @@ class Llava(Family):
     model_types: tuple[str, ...] = ("llava", "llava_llama")
     parts = ("vision_tower", "multi_modal_projector")
     has_cls = True
+    conversation = Conversation(VICUNA.format("{image}\n{question}"), "<image>")
 
     def layout(self, repository: Repository, tower: str | None) -> Layout:
         if "mm_vision_tower" in repository.settings:

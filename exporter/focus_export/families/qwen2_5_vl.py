@@ -12,6 +12,7 @@ from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import apply_rotary_pos_
 from transformers.vision_utils import get_vision_position_ids, get_vision_window_index
 
 from focus_export.families.base import Family, Geometry
+from focus_export.families.conversation import CHAT_ML, Conversation
 from focus_export.families.preparation import Inputs
 from focus_runtime import FocusError
 from focus_runtime.preprocessing import LONGEST_AREA_SIDE, MAX_AREA, Area, Step
@@ -23,6 +24,12 @@ class Qwen(Family):
     parts = ("visual",)
     has_cls = False
     overflows_fp16 = True
+    conversation = Conversation(
+        CHAT_ML.format(
+            "You are a helpful assistant.", "<|vision_start|>{image}<|vision_end|>{question}"
+        ),
+        "<|image_pad|>",
+    )
 
     def geometry(self, config: Any) -> Geometry:
         tower = config.vision_config

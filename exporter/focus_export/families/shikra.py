@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from transformers import LlavaImageProcessorPil
 
+from focus_export.families.conversation import VICUNA, Conversation
 from focus_export.families.layout import Layout
 from focus_export.families.llava import Llava
 from focus_export.families.original_llava import OriginalLlava
@@ -29,6 +30,7 @@ class ShikraLayout(OriginalLlava):
 class Shikra(Llava):
     name = "shikra"
     model_types = ("shikra",)
+    conversation = Conversation(VICUNA.format("<im_start>{image}<im_end> {question}"), "<im_patch>")
 
     def layout(self, repository: Repository, tower: str | None) -> Layout:
         return ShikraLayout(self, repository, tower)

@@ -9,12 +9,16 @@ from torch import Tensor
 from transformers import Idefics3ImageProcessorPil
 
 from focus_export.families.base import Family
+from focus_export.families.conversation import Conversation
 from focus_export.families.preparation import Inputs
 from focus_runtime import FocusError
+from focus_runtime.pieces import TileMarks
 from focus_runtime.preprocessing import Align, Fit, Step, Stretch
 
 TILES_PER_SIDE = 4
 LONGEST_SIDE = 4096  # transformers' own cap
+AROUND = "<fake_token_around_image>"
+WHOLE = AROUND + "<global-img>"
 
 
 class SmolVlm(Family):
@@ -22,6 +26,12 @@ class SmolVlm(Family):
     model_types = ("idefics3", "smolvlm")
     parts = ("vision_model", "connector")
     has_cls = False
+    conversation = Conversation(
+        "<|im_start|>User:{image}{question}<end_of_utterance>\nAssistant:",
+        "<image>",
+        tiles=TileMarks(AROUND + "<row_{row}_col_{column}>", "\n", "\n" + WHOLE, WHOLE),
+        end=AROUND,
+    )
 
     def layers(self, model: Any) -> Sequence[Any]:
         return list(model.vision_model.encoder.layers)

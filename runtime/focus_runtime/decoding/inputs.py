@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from focus_runtime.decoding.prompt import check_prompt
 from focus_runtime.errors import FocusError
 from focus_runtime.manifest import DecoderShapes
 
@@ -17,8 +18,7 @@ def paired(image: Any, prompt: Any) -> tuple[list[tuple[Any, str]], bool]:
     count = next(iter(lengths), 1)
     images, prompts = (x if isinstance(x, list | tuple) else [x] * count for x in (image, prompt))
     for each in prompts:
-        if not isinstance(each, str):
-            raise FocusError(f"A prompt is a string, not {type(each).__name__}.")
+        check_prompt(each)
     return list(zip(images, prompts, strict=True)), bool(lengths)
 
 

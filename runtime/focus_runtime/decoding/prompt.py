@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from focus_runtime.errors import FocusError
 
-MAX_TOKEN_CHARACTERS = 256  # no tokenizer packs more, so a longer text is refused unread
+MAX_CHARACTERS = 1 << 20  # more than any of the models holds, and a second's work to tokenize
 
 
 class _Part(Struct, frozen=True, tag_field="part", tag=str.lower):
@@ -41,6 +41,20 @@ class Layout(Struct, frozen=True):
     closing: tuple[int, ...] = ()  # follows the answer
 
 
+def check_prompt(text: str) -> None:
+    """What holds for every model."""
+    if not isinstance(text, str):
+        raise FocusError(f"A prompt is a string, not {type(text).__name__}.")
+    if len(text) > MAX_CHARACTERS:
+        raise FocusError(
+            f"A prompt has up to {MAX_CHARACTERS} characters, not {len(text)}. Shorten it."
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise FocusError(f"The prompt is not valid Unicode: {error}.") from error
+
+
 class Prompter:
     def __init__(self, tokenizer_file: Path, layout: Layout, mask_id: int, max_length: int) -> None:
         from tokenizers import Tokenizer  # encoders start faster without it
@@ -54,11 +68,7 @@ class Prompter:
         self._reserved = {mask_id, *self._whole.get_added_tokens_decoder()}
 
     def encode(self, text: str) -> list[int]:
-        self._check_length(len(text) // MAX_TOKEN_CHARACTERS, "The prompt takes over")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise FocusError(f"The prompt is not valid Unicode: {error}.") from error
+        check_prompt(text)
         ids: list[int] = self._plain.encode(text, add_special_tokens=False).ids
         if reserved := self._reserved.intersection(ids):
             token = self._whole.id_to_token(min(reserved))
@@ -84,12 +94,10 @@ class Prompter:
                     ids += [*row, *part.row_end]
         ids += self.encode(answer_start)
         total = len(ids) + length + len(self._layout.closing)
-        self._check_length(total, "The image, prompt and answer take")
-        return np.array([*ids, *[self._mask_id] * length, *self._layout.closing], np.int32)
-
-    def _check_length(self, tokens: int, subject: str) -> None:
-        if tokens > self._max_length:
+        if total > self._max_length:
             raise FocusError(
-                f"{subject} {tokens} tokens, and this engine holds {self._max_length}. Shorten the "
-                "prompt or the answer, or export with a larger --max-length."
+                f"The image, prompt and answer take {total} tokens, and this engine holds "
+                f"{self._max_length}. Shorten the prompt or the answer, or export with a larger "
+                "--max-length."
             )
+        return np.array([*ids, *[self._mask_id] * length, *self._layout.closing], np.int32)

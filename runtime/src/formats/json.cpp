@@ -114,6 +114,13 @@ std::string Json::one_of(std::initializer_list<const char*> choices) const {
   throw JsonFault(text("expected ", listed, " at ", place_));
 }
 
+std::string compact(std::string_view document) {
+  if (document.substr(0, 3) == "\xEF\xBB\xBF") document.remove_prefix(3);
+  std::string tokens;
+  scan(document, [&](std::string_view token, int) { tokens += token; });
+  return tokens;
+}
+
 std::string compact_member(std::string_view document, std::string_view key) {
   const std::string quoted = text('"', key, '"');
   std::string member;

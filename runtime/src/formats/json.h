@@ -47,6 +47,9 @@ class Json {
   std::string place_;
 };
 
+// A document without the white space between its tokens.
+std::string compact(std::string_view document);
+
 // The text of a top-level object's member, without the white space between its tokens.
 std::string compact_member(std::string_view document, std::string_view key);
 

@@ -119,6 +119,16 @@ void check_listed(const Manifest& manifest) {
     if (!manifest.files.count(name)) throw JsonFault("it has no checksum for " + name);
 }
 
+void check_seal(const std::string& source, const std::string& sha256, const fs::path& path) {
+  std::string blanked = compact(source);
+  if (const size_t place = blanked.find(sha256); place != blanked.npos)
+    blanked.erase(place, sha256.size());
+  if (sha256_of_text(blanked) != sha256)
+    throw BadFile(path,
+                  " does not match its checksum, so it was edited or damaged. Copy or export the "
+                  "folder again. To edit it on purpose, remove its last key, sha256.");
+}
+
 }  // namespace
 
 std::vector<std::string> Manifest::graphs() const {
@@ -176,6 +186,7 @@ Manifest parse_manifest(std::string source, const fs::path& path) try {
     manifest.decoder->decodes_fast = manifest.format_version >= 3;
   }
   check_listed(manifest);
+  if (const auto sha256 = json.find("sha256")) check_seal(manifest.json, sha256->string(), path);
   return manifest;
 } catch (const JsonFault& fault) {
   throw BadFile(path, " is damaged: ", fault.what(), ". Copy or export the folder again.");
