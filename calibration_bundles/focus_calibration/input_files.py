@@ -66,7 +66,7 @@ class Record:
 
     def text(self, *keys: str) -> str:
         if text := self.get(str, *keys).strip():
-            return str(text)
+            return str(text.encode(errors="replace").decode())  # JSON can spell half a character
         raise self.refusal(f"its {next(filter(self.has, keys))!r} is blank.")
 
     def id(self, *keys: str) -> str:
@@ -88,6 +88,8 @@ def read_records(path: Path) -> list[Record]:
             value, position = decoder.raw_decode(text, position)
         except json.JSONDecodeError as error:
             raise refusal(path, error.lineno, f"this is not JSON ({error.msg}).") from error
+        except (RecursionError, ValueError) as error:
+            raise refusal(path, line, f"this entry cannot be read ({error}).") from error
         if not isinstance(value, dict):
             raise refusal(path, line, "each entry is a JSON object, and this one is not.")
         records.append(Record(path, line, {k.strip().casefold(): v for k, v in value.items()}))

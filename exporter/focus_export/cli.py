@@ -120,7 +120,7 @@ def add_encoder_options(command: argparse.ArgumentParser, family: str) -> None:
         "--max-tiles", type=positive, metavar="N", help="per image, overview included; 1: no tiling"
     )
     add("--max-pixels", type=positive, metavar="N", help="per image, for qwen2.5-vl")
-    add("--max-batch", type=positive, metavar="N", help="tiles in one run on a GPU")
+    add("--max-batch", type=commands.batch_size, metavar="N", help="tiles in one run on a GPU")
     (add_onnx_options if family == ONNX else add_tower_option)(command)
 
 
@@ -158,7 +158,7 @@ def add_decoder_options(command: argparse.ArgumentParser, family: str) -> None:
         add("--image-tokenizer", metavar="ID|DIR", help="default: the published one")
         add("--max-pixels", type=positive, metavar="N", help="see less than the published size")
     add("--max-length", type=positive, metavar="N", help="tokens of an image, prompt and answer")
-    add("--max-batch", type=positive, metavar="N", help="sequences in one run on a GPU")
+    add("--max-batch", type=commands.batch_size, metavar="N", help="sequences in one run on a GPU")
 
 
 def add_source_options(command: argparse.ArgumentParser) -> None:

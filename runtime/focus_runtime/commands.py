@@ -5,11 +5,13 @@ import logging
 import re
 import signal
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from PIL import Image
 
 from focus_runtime.backends import BACKENDS
 from focus_runtime.errors import FocusError
@@ -17,6 +19,7 @@ from focus_runtime.masking import STRATEGIES
 
 Command = Callable[[argparse.Namespace], int | None]
 INTERRUPTED = 130
+MAX_BATCH = 1024
 MASKING = ("strategy", "ratio", "invert", "logit_shift")
 PACKAGES = ("focus_runtime", "focus_calibration", "focus_export")
 
@@ -85,6 +88,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def batch_size(text: str) -> int:
+    if (size := positive(text)) > MAX_BATCH:
+        raise argparse.ArgumentTypeError(f"give at most {MAX_BATCH}, not {text}")
+    return size
+
+
 def whole(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"give a whole number from 0, not {text!r}")
@@ -119,12 +128,16 @@ def run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
     for logger in loggers:
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # of sizes that are allowed
     # A plain kill then unwinds as Ctrl-C does, which removes what is half written.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return arguments.run(arguments) or 0
     except (FocusError, OSError) as error:
         print(f"{parser.prog}: {error}", file=sys.stderr)
+        return 1
+    except MemoryError:
+        print(f"{parser.prog}: memory ran out. Free some, or use smaller inputs.", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return INTERRUPTED

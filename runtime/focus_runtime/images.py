@@ -14,6 +14,10 @@ ImageLike = str | os.PathLike[str] | io.BytesIO | Image.Image | np.ndarray
 
 # Not every format that Pillow knows: EPS, for one, would hand the file to Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
+MAX_PIXELS = 1 << 28  # above a phone's 200 megapixels, which Pillow's default refuses
+
+if Image.MAX_IMAGE_PIXELS == (1 << 30) // 12:  # so the program has not set a limit of its own
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow warns from there, and refuses from twice it
 
 
 def read_image(image: ImageLike) -> Image.Image:
@@ -39,6 +43,13 @@ def read_image(image: ImageLike) -> Image.Image:
             return _to_rgb(opened)
     except UnidentifiedImageError as error:
         raise ImageError(f"Cannot read {name}: it is none of {', '.join(FORMATS)}.") from error
+    except Image.DecompressionBombError as error:
+        limit = f"{2 * (Image.MAX_IMAGE_PIXELS or 0) / 1e6:.0f} megapixels"
+        raise ImageError(
+            f"Cannot read {name}: it is above the limit of {limit}. Scale it down."
+        ) from error
+    except MemoryError as error:
+        raise ImageError(f"Cannot read {name}: there is not the memory for it.") from error
     except Exception as error:  # Pillow's decoders raise many kinds on a damaged file
         reason = getattr(error, "strerror", None) or str(error).rstrip(".")
         raise ImageError(f"Cannot read {name}: {reason}.") from error

@@ -134,7 +134,7 @@ def test_what_is_no_picture_is_refused(host, refused, tmp_path):
     Image.new("1", (20000, 20000)).save(tmp_path / "huge.png")
     reasons = {
         "other.tiff": "none of JPEG",
-        "huge.png": "179 megapixels",
+        "huge.png": "268 megapixels",
         "absent": "No such",
         "": "not a file",
     }

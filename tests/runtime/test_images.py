@@ -90,7 +90,7 @@ def test_bad_files_are_named(tmp_path):
         "text.jpg": "none of JPEG",
         "folder.jpg": "directory",
         "absent.jpg": "No such file",
-        "huge.ppm": "exceeds limit",
+        "huge.ppm": "above the limit of 268 megapixels",
         "float.tiff": "no fixed range",
         "script.eps": "none of JPEG",
     }

@@ -1,7 +1,9 @@
-"""Show an answer filling in, on a terminal."""
+"""Show an answer filling in."""
 
+import logging
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import groupby, takewhile
@@ -9,6 +11,10 @@ from itertools import groupby, takewhile
 import numpy as np
 
 from focus_runtime.decoding.decoder import Decoder
+
+log = logging.getLogger(__name__)
+
+QUIET_SECONDS = 5
 
 
 def printable(text: str) -> str:
@@ -25,11 +31,24 @@ def partial_text(engine: Decoder, ids: np.ndarray, blank: str) -> str:
     )
 
 
+def _counting(mask_id: int) -> Callable[[int, np.ndarray], None]:
+    last = time.monotonic()
+
+    def count(_: int, ids: np.ndarray) -> None:
+        nonlocal last
+        if time.monotonic() - last >= QUIET_SECONDS:
+            last = time.monotonic()
+            log.info("%d of %d tokens", np.count_nonzero(ids != mask_id), len(ids))
+
+    return count
+
+
 @contextmanager
 def filling_in(engine: Decoder) -> Iterator[Callable[[int, np.ndarray], None] | None]:
-    """Yields an `on_step`, or None where stderr is not a terminal."""
+    """Yields an `on_step`, which off a terminal only counts. On a GPU, where that would cost a wait
+    at each step and an answer takes seconds, it then yields None."""
     if not sys.stderr.isatty():
-        yield None
+        yield None if engine.backend.on_gpu else _counting(engine.manifest.mask_id)
         return
     from rich.console import Console  # only a terminal pays for the import
     from rich.live import Live

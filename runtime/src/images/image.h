@@ -36,11 +36,11 @@ struct Image {
 };
 
 inline void check_image_size(Size size) {
-  constexpr int64_t kMostSide = 1 << 20, kMostPixels = 178'956'970;  // the latter is Pillow's
+  constexpr int64_t kMostSide = 1 << 20, kMostPixels = 1 << 28;
   if (size.width < 1 || size.height < 1 || size.width > kMostSide || size.height > kMostSide ||
       size.width * size.height > kMostPixels)
     throw BadArgument("An image has sides of 1 to ", kMostSide,
-                      " px and up to 179 megapixels, not ", size.width, " x ", size.height, ".");
+                      " px and up to 268 megapixels, not ", size.width, " x ", size.height, ".");
 }
 
 }  // namespace libfocus
