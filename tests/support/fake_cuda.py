@@ -169,7 +169,12 @@ class FakeDriver:
     @binding
     def cuMemcpyHtoDAsync(self, target, source, size, stream):
         data = np.frombuffer(ctypes.string_at(source, size), np.uint8)
-        self.enqueue(stream, "upload", lambda: np.copyto(self.view(target, size), data))
+
+        def run():
+            assert ctypes.string_at(source, size) == data.tobytes(), "changed before it was read"
+            np.copyto(self.view(target, size), data)
+
+        self.enqueue(stream, "upload", run)
 
     @binding
     def cuMemcpyDtoHAsync(self, target, source, size, stream):

@@ -85,6 +85,7 @@ class Device:
     def __init__(self) -> None:
         self.gpu = find_gpu()
         self.driver = driver = load_driver()
+        self._uploading: list[np.ndarray] = []
         # The primary context is the one that TensorRT, ONNX Runtime and PyTorch use.
         self.context = checked(driver.cuDevicePrimaryCtxRetain, checked(driver.cuDeviceGet, 0))
         with self.current():
@@ -109,6 +110,8 @@ class Device:
         return int(total - free)
 
     def upload(self, target: Handle, source: np.ndarray) -> None:
+        """The driver may read `source` until the next wait, so it must not change before then."""
+        self._uploading.append(source)
         self._enqueue(self.driver.cuMemcpyHtoDAsync, target.raw, source.ctypes.data, source.nbytes)
 
     def download(self, target: np.ndarray, source: Handle) -> None:
@@ -119,6 +122,7 @@ class Device:
 
     def synchronize(self) -> None:
         self._enqueue(self.driver.cuStreamSynchronize)
+        self._uploading.clear()
 
     def load_module(self, cubin: bytes) -> Handle:
         return Handle(
