@@ -24,7 +24,8 @@ class Library:
 
     @property
     def version(self) -> str:
-        return str(self.module.__version__)
+        """The library's own, which libfocus sees too. A wheel that was reissued adds `.post1`."""
+        return str(self.module.__version__).partition(".post")[0]
 
     @property
     def logger(self) -> Any:

@@ -3,7 +3,10 @@
 import weakref
 
 import numpy as np
+import pytest
 
+from focus_runtime import load
+from focus_runtime.build import build_engines
 from focus_runtime.cuda.device import Device
 
 
@@ -17,3 +20,10 @@ def test_an_uploaded_array_lives_until_the_wait(driver):
         device.synchronize()
     assert source() is None
     assert driver.view(memory, 4, np.int32).tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("release", ["10.14.1.48", "10.7.0"])
+def test_a_reissued_wheel_is_the_same_tensorrt(copied, empty_cache, install_tensorrt, release):
+    install_tensorrt("tensorrt", f"{release}.post1")
+    assert build_engines(folder := copied("llava")).version == release
+    assert load(folder, "tensorrt").backend.description.startswith(f"TensorRT {release},")
