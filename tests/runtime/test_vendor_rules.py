@@ -1,5 +1,7 @@
 """Rules of CUDA and TensorRT that a run on a GPU would break only now and then."""
 
+import copy
+import pickle
 import weakref
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 from focus_runtime import load
 from focus_runtime.build import build_engines
 from focus_runtime.cuda.device import Device
+from focus_runtime.cuda.dlpack import DeviceArray
 
 
 def test_an_uploaded_array_lives_until_the_wait(driver):
@@ -27,3 +30,12 @@ def test_a_reissued_wheel_is_the_same_tensorrt(copied, empty_cache, install_tens
     install_tensorrt("tensorrt", f"{release}.post1")
     assert build_engines(folder := copied("llava")).version == release
     assert load(folder, "tensorrt").backend.description.startswith(f"TensorRT {release},")
+
+
+@pytest.mark.parametrize("duplicate", [pickle.dumps, copy.deepcopy])
+def test_the_host_never_reads_a_device_array(driver, duplicate):
+    device = Device()
+    with device.current():
+        array = DeviceArray.over(device.allocate(16), (4,))
+    with pytest.raises(TypeError, match="from_dlpack"):
+        duplicate(array)

@@ -2,7 +2,7 @@
 
 import ctypes
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -38,6 +38,10 @@ class DeviceArray:
 
     def reshape(self, *shape: int) -> "DeviceArray":
         return DeviceArray(self._view.reshape(shape))
+
+    def __reduce__(self) -> NoReturn:
+        """To pickle or copy the view, NumPy would read the GPU's address on the host, and crash."""
+        raise TypeError("Convert a DeviceArray with from_dlpack before copying or pickling it.")
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return CUDA_DEVICE
