@@ -25,6 +25,7 @@ typedef struct focus_error focus_error;
 typedef struct focus_engine focus_engine;   /* a loaded folder, which threads share */
 typedef struct focus_context focus_context; /* one thread's buffers and stream */
 typedef struct focus_image focus_image;     /* a decoded file */
+typedef struct focus_pieces focus_pieces;   /* a prompt for an encoder's language model */
 
 /* Errors */
 
@@ -57,12 +58,14 @@ typedef struct focus_info {
   const char* manifest; /* the folder's, as JSON */
   bool on_gpu;
   bool is_decoder;
-  /* The rest are a decoder's. */
+  /* A decoder's. */
   bool calibrated;
   bool trim_question;
   const char* before_question; /* tokenize these two together with the question */
   const char* after_question;
   int32_t mask_id;
+  /* An encoder's: whether the tokenizer's start token, if it has the habit, precedes the pieces. */
+  bool add_start;
 } focus_info;
 
 /* Checks the files, and proves the engine on this backend and the thread's current GPU. */
@@ -148,6 +151,33 @@ focus_error* focus_encode_frame(focus_context* context, const focus_frame* frame
 focus_error* focus_encode_tiles(focus_context* context, const focus_tiles* tiles,
                                 const focus_encode_options* options, const focus_buffer* embeddings,
                                 const focus_buffer* keep);
+
+/* Prompts for an encoder's language model */
+
+enum {
+  FOCUS_MARKUP = 0, /* text whose special tokens count */
+  FOCUS_TEXT = 1,   /* text in which a special token stays text */
+  FOCUS_EMBEDDINGS = 2
+};
+
+/* Later releases may add fields at the end. */
+typedef struct focus_piece {
+  int32_t kind;
+  const char* text; /* UTF-8, and a zero byte after it */
+  size_t length;
+  /* The rest are for embeddings. */
+  size_t first, count;      /* rows of the result's */
+  const int32_t* positions; /* [planes, count], from 0 at the piece's start */
+  size_t planes;            /* 1, or 3 for time, row and column */
+  size_t extent;            /* how far the position moves on */
+} focus_piece;
+
+/* `sizes` are one image's, which need not be encoded yet. `question` is `length` bytes of UTF-8. */
+focus_error* focus_pieces_create(const focus_engine* engine, const focus_sizes* sizes,
+                                 const char* question, size_t length, focus_pieces** pieces);
+/* In the prompt's order, and NULL after the last. A piece lasts as long as `pieces`. */
+const focus_piece* focus_pieces_at(const focus_pieces* pieces, size_t index);
+void focus_pieces_free(focus_pieces* pieces);
 
 /* Decoders */
 

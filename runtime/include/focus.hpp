@@ -6,6 +6,7 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "focus.h"
@@ -24,6 +25,7 @@ struct Free {
   void operator()(focus_engine* engine) const { focus_engine_free(engine); }
   void operator()(focus_context* context) const { focus_context_free(context); }
   void operator()(focus_image* image) const { focus_image_free(image); }
+  void operator()(focus_pieces* pieces) const { focus_pieces_free(pieces); }
 };
 
 inline void check(focus_error* error) {
@@ -51,6 +53,14 @@ struct Result {
   focus_sizes sizes;
   std::vector<float> embeddings;  // [sizes.image_tokens, sizes.width]
   std::vector<uint8_t> keep;      // [sizes.tiles, sizes.tokens]
+};
+
+struct Piece {
+  int32_t kind;  // FOCUS_MARKUP, FOCUS_TEXT or FOCUS_EMBEDDINGS
+  std::string text;
+  size_t first, count;             // rows of the result's embeddings
+  std::vector<int32_t> positions;  // [planes, count], from 0 at the piece's start
+  size_t planes, extent;
 };
 
 class Image {
@@ -91,6 +101,22 @@ class Engine {
     std::vector<uint8_t> pixels(measure(frame).pixel_bytes);
     check(focus_prepare(get(), &frame, pixels.data(), pixels.size()));
     return pixels;
+  }
+
+  // The text and embeddings that the language model expects, in order.
+  std::vector<Piece> pieces(const focus_sizes& sizes, std::string_view question) const {
+    focus_pieces* made;
+    check(focus_pieces_create(get(), &sizes, question.data(), question.size(), &made));
+    const std::unique_ptr<focus_pieces, Free> owned(made);
+    std::vector<Piece> all;
+    while (const focus_piece* piece = focus_pieces_at(made, all.size())) {
+      const int32_t* positions = piece->positions;
+      all.push_back({piece->kind, std::string(piece->text, piece->length), piece->first,
+                     piece->count,
+                     std::vector<int32_t>(positions, positions + piece->planes * piece->count),
+                     piece->planes, piece->extent});
+    }
+    return all;
   }
 
  private:

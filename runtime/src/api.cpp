@@ -5,6 +5,7 @@
 #include "build.h"
 #include "engine.h"
 #include "images/reading.h"
+#include "pipelines/pieces.h"
 
 using namespace libfocus;
 
@@ -24,6 +25,17 @@ struct focus_context : Context {
 struct focus_image {
   Image image;
   focus_frame frame;
+};
+
+struct focus_pieces {
+  explicit focus_pieces(std::vector<Piece> made) : owned(std::move(made)) {
+    for (const Piece& piece : owned)
+      shown.push_back({piece.kind, piece.text.c_str(), piece.text.size(), piece.first, piece.count,
+                       piece.positions.data(),
+                       piece.count ? piece.positions.size() / piece.count : 0, piece.extent});
+  }
+  const std::vector<Piece> owned;
+  std::vector<focus_piece> shown;
 };
 
 namespace {
@@ -194,6 +206,20 @@ focus_error* focus_encode_tiles(focus_context* context, const focus_tiles* tiles
                 given(embeddings, "embeddings"), keep);
   });
 }
+
+focus_error* focus_pieces_create(const focus_engine* engine, const focus_sizes* sizes,
+                                 const char* question, size_t length, focus_pieces** pieces) {
+  return create(pieces, "pieces", [&] {
+    const std::string_view asked(length ? &given(question, "question") : "", length);
+    return new focus_pieces(
+        lay_out(given(engine, "engine").shared->encoder(), given(sizes, "sizes"), asked));
+  });
+}
+
+const focus_piece* focus_pieces_at(const focus_pieces* pieces, size_t index) {
+  return pieces && index < pieces->shown.size() ? &pieces->shown[index] : nullptr;
+}
+void focus_pieces_free(focus_pieces* pieces) { delete pieces; }
 
 focus_error* focus_generate(focus_context* context, const focus_frame* frame,
                             const int32_t* question, size_t question_length,

@@ -35,13 +35,14 @@ Engine::Engine(const fs::path& path, const focus_load_options& options)
   info.on_gpu = backend.gpu.has_value();
   info.is_decoder = manifest.decoder.has_value();
   info.before_question = info.after_question = "";
+  info.add_start = manifest.encoder && encoder().layout && encoder().layout->add_start;
   if (!manifest.decoder) return;
   info.calibrated = bool(bundle_);
   info.mask_id = manifest.decoder->mask_id;
   if (const auto& layout = manifest.decoder->layout) {
-    info.trim_question = layout->trim_question;
-    info.before_question = layout->before_question.c_str();
-    info.after_question = layout->after_question.c_str();
+    info.trim_question = layout->question.trim;
+    info.before_question = layout->question.before.c_str();
+    info.after_question = layout->question.after.c_str();
   }
   if (bundle_) {
     bundle_->uvc->warn_of_doubts(warn);

@@ -1,5 +1,6 @@
 """Drives tests/cpp/consumer/host.cpp, with the names of the Python runtime."""
 
+import io
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ import numpy as np
 ROOT = Path(__file__).parents[2]
 BUILT = ROOT / "build/cpp"
 BAD_ARGUMENT, BAD_FILE, UNAVAILABLE, MISMATCH, FAILURE = range(1, 6)
+MARKUP, TEXT, EMBEDDINGS = range(3)
 
 
 class HostError(Exception):
@@ -64,6 +66,26 @@ class Host:
             keep=self._array("keep", bool).reshape(int(reply.tiles), int(reply.tokens)),
             grid=(int(reply.rows), int(reply.columns)),
         )
+
+    def pieces(self, size, question):
+        """For an image of that width and height. `question` is bytes."""
+        given = {"width": size[0], "height": size[1], "question": np.frombuffer(question, np.uint8)}
+        numbers = np.array(self.ask("pieces", **given).pieces.split(), int).reshape(-1, 6)
+        texts, positions = (
+            io.BytesIO((self._folder / x).read_bytes()) for x in ("texts", "positions")
+        )
+        return [
+            SimpleNamespace(
+                kind=kind,
+                text=texts.read(length).decode(),
+                rows=slice(first, first + count),
+                positions=np.frombuffer(positions.read(4 * planes * count), np.int32).reshape(
+                    planes, count
+                ),
+                extent=extent,
+            )
+            for kind, length, first, count, planes, extent in numbers.tolist()
+        ]
 
     def generate(self, image, question, **options):
         self.ask("generate", ids=np.array(question, np.int32), **given_as(image, **options))

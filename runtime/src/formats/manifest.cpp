@@ -31,6 +31,31 @@ Build read_build(const Json& json) {
   return build;
 }
 
+Question read_question(const Json& json) {
+  return {json["before"].string(), json["after"].string(), json["trim"].boolean()};
+}
+
+EncoderLayout read_layout(const Json& json, const EncoderModel& model) {
+  EncoderLayout layout{};
+  layout.add_start = json["add_start"].boolean();
+  layout.opening = json["opening"].string();
+  layout.image_end = json["image_end"].string();
+  layout.question = read_question(json["question"]);
+  layout.closing = json["closing"].string();
+  if (const auto marks = json.find("tiles")) {
+    marks->require(!model.any_size, "no marks for tiles with any_size");
+    layout.tiles = {(*marks)["tile"].string(), (*marks)["row_end"].string(),
+                    (*marks)["overview"].string(), (*marks)["alone"].string()};
+  }
+  if (const auto merge = json.find("merge")) {
+    layout.merge = positive(*merge);
+    merge->require(
+        model.any_size && layout.merge == model.patches_per_side() && model.output_tokens == 1,
+        "the patches along one embedding's side");
+  }
+  return layout;
+}
+
 EncoderModel read_encoder(const Json& json) {
   const Json shapes = json["shapes"];
   EncoderModel model{};
@@ -52,6 +77,7 @@ EncoderModel read_encoder(const Json& json) {
   }
   json["preprocessing"].require(model.any_size.has_value() == model.preprocessing.gives_patches(),
                                 "`area` as the last step with any_size, and only then");
+  if (const auto layout = json.find("layout")) model.layout = read_layout(*layout, model);
   return model;
 }
 
@@ -74,9 +100,7 @@ Layout read_layout(const Json& json, const DecoderModel& model) {
                                int32_t(part["offset"].integer(0, model.vocabulary - 1))});
     } else {
       layout.prompt.push_back({PromptPart::kQuestion, {}, 0});
-      layout.before_question = part["before"].string();
-      layout.after_question = part["after"].string();
-      layout.trim_question = part["trim"].boolean();
+      layout.question = read_question(part);
     }
   }
   layout.closing = read_ids(json.find("closing"), model);

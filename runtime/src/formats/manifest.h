@@ -38,12 +38,33 @@ struct AnySize {
   int64_t window, max_patches, max_windows;
 };
 
+// The template's text on either side of the user's, which a token may span.
+struct Question {
+  std::string before, after;
+  bool trim;
+};
+
+struct TileMarks {
+  std::string tile;  // before each, with {row} and {column}, which count from 1
+  std::string row_end, overview, alone;
+};
+
+// All but `question` is markup.
+struct EncoderLayout {
+  bool add_start;
+  std::string opening, image_end, closing;
+  Question question;
+  std::optional<TileMarks> tiles;
+  std::optional<int64_t> merge;  // patches along an embedding's side, if it has a row and a column
+};
+
 struct EncoderModel {
   Recipe recipe;
   Preprocessing preprocessing;
   int64_t tile_size, patch_size, registers, width, output_tokens, output_width, max_batch;
   bool has_cls;
   std::optional<AnySize> any_size;
+  std::optional<EncoderLayout> layout;
 
   int64_t patches_per_side() const { return tile_size / patch_size; }
   int64_t patches_per_tile() const { return patches_per_side() * patches_per_side(); }
@@ -71,8 +92,7 @@ struct PromptPart {
 struct Layout {
   std::vector<PromptPart> prompt;
   Ids closing;
-  std::string before_question, after_question;
-  bool trim_question;
+  Question question;
 };
 
 struct DecoderModel {

@@ -190,6 +190,7 @@ Fields load(const Request& request) {
           {"warnings", warnings},
           {"on_gpu", flag(info.on_gpu)},
           {"calibrated", flag(info.calibrated)},
+          {"add_start", flag(info.add_start)},
           {"trim", flag(info.trim_question)},
           {"before", info.is_decoder ? info.before_question : ""},
           {"after", info.is_decoder ? info.after_question : ""}};
@@ -219,10 +220,29 @@ Outcome run_call(const Request& request) {
   return outcome;
 }
 
+// Six numbers for each piece are in the reply, and the texts and positions in two files.
+Outcome lay_out(const Request& request) {
+  const focus_frame frame{
+      nullptr,  0, 0, int32_t(request.number("width")), int32_t(request.number("height")),
+      FOCUS_RGB};
+  const std::vector<char> question = request.array<char>("question");
+  Outcome outcome{{{"pieces", ""}}, {{"texts", ""}, {"positions", ""}}};
+  for (const focus::Piece& piece :
+       engine->pieces(engine->measure(frame), {question.data(), question.size()})) {
+    for (const size_t number : {size_t(piece.kind), piece.text.size(), piece.first, piece.count,
+                                piece.planes, piece.extent})
+      outcome.reply["pieces"] += std::to_string(number) + " ";
+    outcome.files["texts"] += piece.text;
+    outcome.files["positions"] += bytes_of(piece.positions);
+  }
+  return outcome;
+}
+
 Outcome handle(const Request& request) {
   const std::string& call = request.at("call");
   if (call == "load") return {load(request), {}};
   if (call == "unload") return unload(), Outcome{};
+  if (call == "pieces") return lay_out(request);
   if (call == "build")
     return focus::build(request.at("folder"), size_t(request.number("memory"))), Outcome{};
   if (call == "read") {

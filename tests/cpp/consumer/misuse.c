@@ -51,6 +51,33 @@ static void misuse_loading(const char* folder) {
   focus_image_free(NULL);
 }
 
+static void misuse_pieces(const focus_engine* engine, focus_frame frame) {
+  focus_sizes sizes;
+  focus_pieces* pieces = (focus_pieces*)&faults;
+  WORKS(focus_measure_frame(engine, frame.width, frame.height, &sizes));
+
+#define PIECES focus_pieces_create(engine, &sizes, "Why?", 4, &pieces)
+  REFUSES(focus_pieces_create(NULL, &sizes, "", 0, &pieces), "`engine` is null");
+  faults += pieces != NULL;
+  REFUSES(focus_pieces_create(engine, NULL, "", 0, &pieces), "`sizes` is null");
+  REFUSES(focus_pieces_create(engine, &sizes, NULL, 1, &pieces), "`question` is null");
+  REFUSES(focus_pieces_create(engine, &sizes, "", 0, NULL), "`pieces` is null");
+  REFUSES(focus_pieces_create(engine, &sizes, "a\xC3\xA9", 2, &pieces), "not UTF-8 at byte 1");
+  REFUSES_WITH(sizes.rows, 0, PIECES, "An image has sides");
+  REFUSES_WITH(sizes.rows, INT32_MIN, PIECES, "An image has sides");
+  REFUSES_WITH(sizes.columns, INT32_MAX, PIECES, "An image has sides");
+  REFUSES_WITH(sizes.rows, sizes.rows + 1, PIECES, "multiples of 2");
+  REFUSES_WITH(sizes.pixel_bytes, SIZE_MAX, PIECES, "and must be");
+  REFUSES_WITH(sizes.image_tokens, SIZE_MAX, PIECES, "one image");
+  faults += focus_pieces_at(NULL, 0) != NULL;
+  focus_pieces_free(NULL);
+
+  WORKS(focus_pieces_create(engine, &sizes, NULL, 0, &pieces));
+  const focus_piece* first = focus_pieces_at(pieces, 0);
+  faults += strlen(first->text) != first->length || focus_pieces_at(pieces, SIZE_MAX);
+  focus_pieces_free(pieces);
+}
+
 static void misuse_encoder(const focus_engine* engine, focus_context* context, focus_frame frame) {
   focus_sizes sizes;
   focus_context* other;
@@ -59,7 +86,7 @@ static void misuse_encoder(const focus_engine* engine, focus_context* context, f
   REFUSES(focus_measure_frame(NULL, 9, 9, &sizes), "`engine` is null");
   REFUSES(focus_measure_frame(engine, 9, 9, NULL), "`sizes` is null");
   REFUSES(focus_measure_frame(engine, 0, 9, &sizes), "not 0 x 9");
-  REFUSES(focus_measure_frame(engine, INT32_MAX, INT32_MAX, &sizes), "179 megapixels");
+  REFUSES(focus_measure_frame(engine, INT32_MAX, INT32_MAX, &sizes), "268 megapixels");
   WORKS(focus_measure_frame(engine, frame.width, frame.height, &sizes));
 
   const size_t bytes = sizes.image_tokens * sizes.width * sizeof(float),
@@ -113,6 +140,7 @@ static void misuse_encoder(const focus_engine* engine, focus_context* context, f
   REFUSES_WITH(tiles.rows, tiles.rows + 2, TILES, "and must be");
   REFUSES_WITH(tiles.rows, 1 << 30, TILES, "and up to");
   REFUSES(focus_unmask(context, &frame.width, 1, NULL), "holds an encoder");
+  misuse_pieces(engine, frame);
 
   WORKS(FRAME);
   WORKS(focus_encode_tiles(context, &tiles, NULL, &out, NULL));
@@ -123,9 +151,12 @@ static void misuse_decoder(const focus_engine* engine, focus_context* context, f
   const int32_t mask = focus_engine_info(engine)->mask_id;
   int32_t ids[] = {5, mask, mask}, answer[2000];
   size_t used;
+  focus_sizes sizes = {0};
+  focus_pieces* pieces;
   focus_buffer out = {answer, sizeof answer, FOCUS_HOST};
   focus_decode_options options = focus_default_decode_options();
   REFUSES(focus_encode_frame(context, &frame, NULL, &out, NULL), "holds a decoder");
+  REFUSES(focus_pieces_create(engine, &sizes, "", 0, &pieces), "holds a decoder");
   REFUSES(focus_generate(NULL, &frame, ids, 1, NULL, answer, 2, &used), "`context` is null");
   REFUSES(focus_generate(context, NULL, ids, 1, NULL, answer, 2, &used), "about an image");
   REFUSES(focus_generate(context, &frame, NULL, 1, NULL, answer, 2, &used), "`question` is null");
