@@ -93,12 +93,14 @@ def export_mmada(layers: int, work: Path, *options: str) -> tuple[Path, float, f
     )
 
 
-def race(contenders: dict[str, Contender], inputs: Sequence[Any]) -> dict[str, list[float]]:
+def race(
+    contenders: dict[str, Contender], inputs: Sequence[Any], pause: float = 0.2
+) -> dict[str, list[float]]:
     """Contenders take turns on each input, so that they share any other load on the machine."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for given in [inputs[0], *inputs]:
         for name, run in contenders.items():
-            time.sleep(0.2)  # the last contender's threads stop spinning
+            time.sleep(pause)  # the last contender's threads stop spinning
             start = time.perf_counter()
             result = run(given)
             taken = time.perf_counter() - start

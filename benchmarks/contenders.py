@@ -1,6 +1,8 @@
 """Other ways from a photo to an encoder's embeddings."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch._inductor.config
@@ -42,26 +44,28 @@ class Torch:
         return [reference.encode_stock(self._family, self._model, x) for x in self._tiles(photo)]
 
     def compile(self) -> "Torch":
-        """Frozen and autotuned: whole layers, or the parts around what the method hooks."""
-        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = (
-            9999
-        )
+        """Frozen and autotuned."""
         torch._inductor.config.freezing = torch._inductor.config.max_autotune = True
-        hooked = {*inclusive(self._recipe.source_layers), *inclusive(self._recipe.focus_layers)}
-        for number, layer in enumerate(self._family.layers(self._model)):
-            parts = [layer]
-            if number in hooked or self._has_windows:
-                attention = reference.attention_of(layer)
-                parts = [
-                    x for x in (*layer.children(), *attention.children()) if x is not attention
-                ]
-            for part in parts:
-                part.compile(dynamic=False)
+        layers, recipe = self._family.layers(self._model), self._recipe
+        numbers = *inclusive(recipe.source_layers), *inclusive(recipe.focus_layers)
+        compile_layers(layers, layers if self._has_windows else [layers[n] for n in numbers])
         return self
 
     def _tiles(self, photo: Path) -> list:
         batch = self._processor(images=[Image.open(photo)], return_tensors="pt")
         return self._family.inputs(batch.to(self._dtype))
+
+
+def compile_layers(layers: Sequence[Any], hooked: Sequence[Any]) -> None:
+    """Whole layers, or in those that the method hooks, the parts around the attention's core."""
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 9999
+    for layer in layers:
+        parts = [layer]
+        if layer in hooked:
+            attention = reference.attention_of(layer)
+            parts = [x for x in (*layer.children(), *attention.children()) if x is not attention]
+        for part in parts:
+            part.compile(dynamic=False)
 
 
 def write_unmasked(manifest: EncoderManifest, path: Path) -> None:

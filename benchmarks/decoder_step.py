@@ -114,13 +114,17 @@ def cost_of_shifts(folder: Path, model: str, shift: np.ndarray, rounds: int, scr
 
 @cache
 def shift_nodes(folder: Path) -> set[str]:
+    return {node.name for node in shift_path(ir.load(folder / DECODER).graph)}
+
+
+def shift_path(graph: ir.Graph) -> set[ir.Node]:
     """From the `shift` input to each Add."""
-    pending, names = [named("benchmark", ir.load(folder / DECODER).graph.inputs, "shift")], set()
+    pending, nodes = [named("benchmark", graph.inputs, "shift")], set()
     while pending:
         for node in pending.pop().consumers():
-            names.add(node.name)
+            nodes.add(node)
             pending += node.outputs if node.op_type != "Add" else ()
-    return names
+    return nodes
 
 
 def photo_to_codes(engine: Decoder, magvit: str, photos: list[Path]) -> None:
