@@ -151,6 +151,21 @@ def test_the_largest_images_on_a_gpu(real_gpu):
     assert len(set(slots) & set(expected)) >= 0.995 * len(expected)
 
 
+@pytest.mark.parametrize(
+    ("tiles", "tokens", "width", "count"),
+    [(32, 577, 1024, 230), (7, 1025, 1024, 615), (1, 1564, 1280, 547), (3, 4100, 1280, 1435)],
+)
+def test_full_size_batches_on_a_gpu(real_gpu, tiles, tokens, width, count):
+    arguments = (*problem(tiles, tokens, width), count, False)
+    for pair in zip(select_with_kernel(*arguments), expected_slots(*arguments), strict=True):
+        assert len(np.intersect1d(*pair)) >= 0.995 * count
+
+
+@pytest.mark.parametrize("case", [name for name in vars(TestEachPath) if name.startswith("test")])
+def test_ties_and_spent_kernels_at_the_most_tokens_on_a_gpu(real_gpu, case):
+    getattr(TestEachPath(), case)(select_with_kernel, 16384)
+
+
 @pytest.mark.parametrize("capability", [75, 80, 87, 90, 120])
 def test_nvrtc_compiles_every_kernel(capability):
     pytest.importorskip("cuda.bindings")
