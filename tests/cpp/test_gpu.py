@@ -124,6 +124,17 @@ def test_a_repeated_call_is_one_graph_with_no_wait_inside(on_gpu):
         assert calls(host) == ["upload", *expected, "download", "wait"]
 
 
+@pytest.mark.parametrize("on_gpu", ["tensorrt"], indirect=True)
+def test_a_call_whose_capture_is_spoilt_runs_plainly(on_gpu):
+    host, engine = on_gpu("llava")
+    host.encode(picture())
+    for spoil, expected in ((1, ["stage", "kernel", "stage"]), (0, ["graph"])):
+        calls(host, spoil=spoil)
+        image = picture(seed=1 + spoil)
+        assert_same_result(host.encode(image), engine.encode(image))
+        assert calls(host) == ["upload", "capture", *expected, "download", "wait"]
+
+
 @pytest.mark.parametrize("on_gpu", DOUBLES, indirect=True)
 def test_ids_stay_on_the_device_between_steps(on_gpu):
     host, _ = on_gpu("llada")

@@ -11,6 +11,7 @@ from focus_runtime import load
 from focus_runtime.build import build_engines
 from focus_runtime.cuda.device import Device
 from focus_runtime.cuda.dlpack import DeviceArray
+from tests.support.pictures import picture
 
 
 def test_an_uploaded_array_lives_until_the_wait(driver):
@@ -39,3 +40,15 @@ def test_the_host_never_reads_a_device_array(driver, duplicate):
         array = DeviceArray.over(device.allocate(16), (4,))
     with pytest.raises(TypeError, match="from_dlpack"):
         duplicate(array)
+
+
+@pytest.mark.parametrize("on_gpu", ["tensorrt_rtx"], indirect=True)
+def test_a_call_whose_capture_is_spoilt_runs_plainly(on_gpu, driver):
+    engine = on_gpu("llava")
+    expected = engine.encode(picture(), ratio=0.5).embeddings
+    engine.encode(picture(), ratio=0.2)
+    engine.encode(picture(seed=1), ratio=0.5)
+    for spoilt in (True, False):
+        driver.spoils_captures, driver.log = spoilt, []
+        assert np.array_equal(engine.encode(picture(), ratio=0.5).embeddings, expected)
+        assert "capture" in driver.log and ("graph" in driver.log) != spoilt

@@ -65,6 +65,8 @@ def binding(method):
             convert_arguments(function, arguments)
         assert self.depth or name.startswith(("cuInit", "cuDevice", "cuCtx")), f"{name}: no context"
         result = method(self, *arguments)
+        if isinstance(result, real.CUresult):
+            return result, None
         return (OK,) if result is None else (OK, result)
 
     return call
@@ -82,6 +84,7 @@ class FakeDriver:
         self.log = []  # of what the host asked for
         self.memory, self.objects = {}, {}
         self.capturing = None
+        self.spoils_captures = False  # as another thread's wait for the whole GPU does
         self._handles = itertools.count(0x1000, 0x10)
 
     def view(self, address, shape, dtype=np.uint8):
@@ -231,6 +234,8 @@ class FakeDriver:
     @binding
     def cuStreamEndCapture(self, stream):
         captured, self.capturing = self.capturing, None
+        if self.spoils_captures:
+            return real.CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
         return self._create(real.CUgraph, captured)
 
     @binding

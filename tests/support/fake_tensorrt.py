@@ -168,6 +168,8 @@ class IExecutionContext(Double):
         stage, driver, changes = self._stage, self._library.driver, self._changes
         if not self._has_memory or set(self._addresses) != {*stage.inputs, *stage.outputs}:
             return False
+        if driver.capturing is not None and driver.spoils_captures:
+            return False
         assert self._warm or driver.capturing is None, "captured before a plain run"
         assert driver.capturing is None or not stage.has_loop, "a loop cannot be captured"
         self._warm = True

@@ -15,7 +15,7 @@ from focus_runtime.backends.base import TensorShapes, precision_as_written, tens
 from focus_runtime.backends.encoder import EncoderBackend
 from focus_runtime.backends.on_device import OnDevice
 from focus_runtime.backends.stages import Feeds, largest_shapes, tensor_shapes
-from focus_runtime.cuda.device import Device, Handle
+from focus_runtime.cuda.device import Device, Handle, SpoiltCaptureError
 from focus_runtime.cuda.dlpack import DeviceArray
 from focus_runtime.cuda.dpp import DppKernel
 from focus_runtime.manifest import EncoderManifest
@@ -88,7 +88,11 @@ class GpuBackend(EncoderBackend, OnDevice):
     def _replay(self, work: Callable[[], None]) -> None:
         """Run `work` as a CUDA graph. Only the newest is kept: a change of shape outdates it."""
         if self._graph is None:
-            self._graph = self._device.capture(work)
+            try:
+                self._graph = self._device.capture(work)
+            except SpoiltCaptureError:  # nothing has run, and the next call captures again
+                work()
+                return
         self._device.replay(self._graph)
 
     def _device_array(self, shape: tuple[int, ...]) -> DeviceArray:

@@ -17,6 +17,10 @@ MIN_CAPABILITY = 75
 BINDINGS = "the `cuda` extra (cuda-bindings and NVRTC)"
 
 
+class SpoiltCaptureError(FocusError):
+    """Another thread can cause this at any time, by waiting for the whole GPU."""
+
+
 def load_driver() -> ModuleType:
     return require("cuda.bindings.driver", BINDINGS)
 
@@ -25,7 +29,9 @@ def checked(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
     """cuda-bindings returns a status first, and then any result."""
     status, *results = function(*arguments)
     if status != 0:
-        raise FocusError(f"{function.__name__} failed with {status.name}.")
+        spoilt = status.name == "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED"
+        kind = SpoiltCaptureError if spoilt else FocusError
+        raise kind(f"{function.__name__} failed with {status.name}.")
     return results if len(results) > 1 else results[0] if results else None
 
 

@@ -81,6 +81,7 @@ class CudaDevice : public Device {
       return work();
     }
     if (!graph_) graph_ = capture(work);
+    if (!graph_) return work();
     FOCUS_CUDA(cudaGraphLaunch, graph_.get(), stream_);
   }
 
@@ -92,7 +93,8 @@ class CudaDevice : public Device {
 
  private:
   // On our own stream, as the host's may be taking other threads' work. Relaxed, so that what the
-  // host allocates meanwhile does not fail.
+  // host allocates meanwhile does not fail. Null if the capture was spoilt, as any thread that
+  // waits for the whole GPU can do.
   std::shared_ptr<CUgraphExec_st> capture(const std::function<void()>& work) {
     FOCUS_CUDA(cudaStreamBeginCapture, own_stream_.get(), cudaStreamCaptureModeRelaxed);
     const cudaStream_t usual = std::exchange(stream_, own_stream_.get());
@@ -107,6 +109,10 @@ class CudaDevice : public Device {
     const cudaError_t ended = cudaStreamEndCapture(own_stream_.get(), &recorded);
     const std::unique_ptr<CUgraph_st, cudaError_t (*)(cudaGraph_t)> owner(recorded,
                                                                           cudaGraphDestroy);
+    if (ended == cudaErrorStreamCaptureInvalidated) {
+      cudaGetLastError();
+      return nullptr;
+    }
     if (failure) std::rethrow_exception(failure);
     check(ended, "cudaStreamEndCapture");
     cudaGraphExec_t graph;

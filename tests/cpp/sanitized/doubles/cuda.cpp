@@ -141,6 +141,7 @@ void enqueue(cudaStream_t stream, const char* kind, std::function<void()> work) 
 }
 
 bool is_capturing(cudaStream_t stream) { return stream->captured.has_value(); }
+bool is_spoilt(cudaStream_t stream) { return is_capturing(stream) && setting("spoil") == "1"; }
 
 }  // namespace doubles
 
@@ -252,6 +253,10 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  if (doubles::is_spoilt(stream)) {
+    stream->captured.reset();
+    return *graph = nullptr, cudaErrorStreamCaptureInvalidated;
+  }
   return call(__func__, nullptr,
               [&] { *graph = new CUgraph_st{*std::exchange(stream->captured, {})}; });
 }

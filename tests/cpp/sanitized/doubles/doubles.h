@@ -18,5 +18,6 @@ bool fails(const std::string& call);
 
 void enqueue(cudaStream_t stream, const char* kind, std::function<void()> work);
 bool is_capturing(cudaStream_t stream);
+bool is_spoilt(cudaStream_t stream);  // its capture, as by another thread's wait for the whole GPU
 
 }  // namespace doubles

@@ -147,7 +147,7 @@ void IExecutionContext::setDeviceMemoryV2(void* address, int64_t bytes) {
 }
 
 bool IExecutionContext::enqueueV3(cudaStream_t stream) {
-  if (fails(__func__)) return false;
+  if (fails(__func__) || doubles::is_spoilt(stream)) return false;
   require(addresses.size() == stage.inputs.size() + stage.outputs.size(),
           "a tensor has no address");
   require(is_warm || !doubles::is_capturing(stream), "captured before a plain run");
