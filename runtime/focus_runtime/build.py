@@ -17,7 +17,7 @@ from focus_runtime.decoding.tensors import profile as decoder_profile
 from focus_runtime.errors import FocusError, UnavailableError
 from focus_runtime.files import replacing
 from focus_runtime.folder import Folder, leftovers, open_folder, record, write_manifest
-from focus_runtime.manifest import Build, DecoderManifest, Manifest, read_manifest
+from focus_runtime.manifest import Build, DecoderManifest, EncoderManifest, Manifest, read_manifest
 from focus_runtime.tensorrt_library import Library, find_libraries
 
 log = logging.getLogger(__name__)
@@ -88,6 +88,9 @@ def build_graph(library: Library, gpu: Gpu | None, path: Path, manifest: Manifes
     # What is fp32 in a decoder's graphs, such as the image tokenizer, is meant to be.
     if precision_as_written(manifest) == "fp32" or isinstance(manifest, DecoderManifest):
         config.clear_flag(trt.BuilderFlag.TF32)
+    # Or RTX may allocate as it runs, which a CUDA graph cannot capture.
+    if library.is_rtx and isinstance(manifest, EncoderManifest) and not manifest.shapes.any_size:
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
     if library.is_rtx and gpu:
         config.num_compute_capabilities = 1
         if not config.set_compute_capability(
