@@ -48,11 +48,11 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 def _clear_abandoned(out: Path) -> None:
-    for lock in out.parent.glob(f".{glob.escape(out.name)}.{'[0-9a-f]' * 8}.partial/lock"):
+    for scratch in out.parent.glob(f".{glob.escape(out.name)}.{'[0-9a-f]' * 8}.partial"):
         with suppress(OSError):  # it is in use, or someone else's
-            with FileLock(lock, timeout=0):
+            with FileLock(scratch / "lock", timeout=0):
                 pass
-            _clear(lock.parent, out)
+            _clear(scratch, out)
 
 
 def _clear(scratch: Path, out: Path) -> None:

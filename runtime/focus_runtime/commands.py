@@ -1,6 +1,7 @@
 """What `focus-run` and `focus-export` share: parsers, progress on stderr, errors without traces."""
 
 import argparse
+import errno
 import logging
 import re
 import signal
@@ -20,6 +21,7 @@ from focus_runtime.masking import STRATEGIES
 Command = Callable[[argparse.Namespace], int | None]
 INTERRUPTED = 130
 MAX_BATCH = 1024
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 MASKING = ("strategy", "ratio", "invert", "logit_shift")
 PACKAGES = ("focus_runtime", "focus_calibration", "focus_export")
 
@@ -134,7 +136,9 @@ def run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
     try:
         return arguments.run(arguments) or 0
     except (FocusError, OSError) as error:
-        print(f"{parser.prog}: {error}", file=sys.stderr)
+        is_full = isinstance(error, OSError) and error.errno in NO_ROOM
+        remedy = ". Free some space, and run the command again." if is_full else ""
+        print(f"{parser.prog}: {error}{remedy}", file=sys.stderr)
         return 1
     except MemoryError:
         print(f"{parser.prog}: memory ran out. Free some, or use smaller inputs.", file=sys.stderr)

@@ -54,6 +54,15 @@ def test_a_bad_image_keeps_the_other_results(exported):
     assert np.array_equal(last.embeddings, engine.encode(picture(seed=1)).embeddings)
 
 
+def test_threads_share_an_engine_with_options_of_their_own(on_gpu):
+    engine = on_gpu("llava")
+    calls = [(picture(seed=n), {"ratio": n % 3 / 4, "invert": n % 3 == 2}) for n in range(16)]
+    with ThreadPoolExecutor(8) as pool:
+        together = list(pool.map(lambda call: engine.encode(call[0], **call[1]), calls))
+    for ours, (image, options) in zip(together, calls, strict=True):
+        assert np.array_equal(ours.embeddings, engine.encode(image, **options).embeddings)
+
+
 def test_threads_share_an_engine(exported, backend):
     engine = load(exported("llava"), backend)
     images = [picture(seed=n) for n in range(16)]

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from focus_export.output_folder import publishing
 from focus_runtime import FocusError, MismatchError, load
 from focus_runtime.backends.encoder import EncoderBackend
-from focus_runtime.folder import record, write_manifest
+from focus_runtime.folder import open_folder, record, write_manifest
 from focus_runtime.manifest import read_manifest
 from tests.support.pictures import picture
 
@@ -57,6 +58,9 @@ def test_a_changed_byte_is_found_after_an_earlier_load(copied):
         (lambda m: m.pop("shapes"), "damaged.*shapes"),
         (lambda m: m["recipe"].update(ratio=60), "damaged.*ratio"),
         (lambda m: m["files"].update({"../secret": m["files"]["probe.npz"]}), "damaged"),
+        (lambda m: m["files"].update({"/etc/hosts": m["files"]["probe.npz"]}), "damaged"),
+        (lambda m: m["files"].update({"..\\secret": m["files"]["probe.npz"]}), "damaged"),
+        (lambda m: m["recipe"].update(ratio=0.5), "does not match its checksum"),
         (lambda m: m["files"].pop("stage1.onnx"), "no checksum for stage1.onnx"),
     ],
 )
@@ -64,6 +68,31 @@ def test_bad_manifests(copied, change, message):
     edit_manifest(folder := copied("llava"), change)
     with pytest.raises(FocusError, match=message):
         load(folder)
+
+
+@pytest.mark.parametrize("name", ["llava", "llada"])
+def test_every_file_that_is_cut_short_or_changed_by_a_byte_is_refused_or_harmless(copied, name):
+    expected = open_folder(folder := copied(name)).manifest
+    for path in folder.iterdir():
+        whole, harmless = path.read_bytes(), 0
+        places = (
+            range(len(whole))
+            if path.name == "manifest.json"
+            else (0, len(whole) // 2, len(whole) - 1)
+        )
+        for place in places:
+            for damaged in (
+                whole[:place],
+                whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :],
+            ):
+                path.write_bytes(damaged)
+                with suppress(FocusError):
+                    assert open_folder(folder).manifest == expected
+                    harmless += 1
+        assert harmless <= 7 * (
+            path.name == "manifest.json"
+        )  # its last line end, or the key sha256
+        path.write_bytes(whole)
 
 
 def test_a_manifest_saved_on_windows(copied):
