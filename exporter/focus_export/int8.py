@@ -2,12 +2,11 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
-from onnxruntime import quantization
-from onnxruntime.quantization.quant_utils import add_infer_metadata
 
 from focus_export.measuring import measure
 from focus_export.samples import images_in
@@ -15,6 +14,7 @@ from focus_passes import smooth, tap_channels
 from focus_passes.editing import finish
 from focus_passes.smoothing import Smoothed
 from focus_runtime import FocusError
+from focus_runtime.backends.sessions import onnxruntime
 from focus_runtime.manifest import Quantization, Shapes
 from focus_runtime.preprocessing import Tiles
 
@@ -62,7 +62,9 @@ def _tapped(stages: Sequence[ir.Model]) -> list[ir.Model]:
 
 
 def _quantized(stage: ir.Model, smoothed: Smoothed, *, symmetric: bool) -> ir.Model:
-    add_infer_metadata(proto := ir.to_proto(stage))  # or it would be saved and read again
+    quantization = import_module(f"{onnxruntime().__name__}.quantization")
+    proto = ir.to_proto(stage)
+    quantization.quant_utils.add_infer_metadata(proto)  # or it would be saved and read again
     ranges = {name: tuple(np.array(bounds, np.float32)) for name, bounds in smoothed.ranges.items()}
     signed, unsigned = quantization.QuantType.QInt8, quantization.QuantType.QUInt8
     quantizer = quantization.QDQQuantizer(
@@ -71,7 +73,9 @@ def _quantized(stage: ir.Model, smoothed: Smoothed, *, symmetric: bool) -> ir.Mo
         reduce_range=False,
         weight_qType=signed,
         activation_qType=signed if symmetric else unsigned,
-        tensors_range=quantization.TensorsData(quantization.CalibrationMethod.MinMax, ranges),
+        tensors_range=quantization.calibrate.TensorsData(
+            quantization.CalibrationMethod.MinMax, ranges
+        ),
         nodes_to_quantize=smoothed.products,
         nodes_to_exclude=[],
         op_types_to_quantize=["MatMul"],
