@@ -4,6 +4,7 @@ import inspect
 from types import SimpleNamespace
 
 import onnxruntime as real
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from tests.support.fake_stage import FakeStage
 
@@ -18,6 +19,7 @@ class FakeOnnxRuntime:
     def __init__(self, driver):
         self.driver = driver
         self.provider_starts = True
+        self.error = None  # of a provider that loads, and then fails
         self.read_on_cpu = set()  # inputs of nodes that the provider lacks
 
     def __getattr__(self, name):
@@ -28,13 +30,20 @@ class FakeOnnxRuntime:
 
     def preload_dlls(self):
         inspect.signature(real.preload_dlls).bind()
+        if not self.provider_starts:
+            print("Failed to load a library")
 
-    def InferenceSession(self, path, options, providers):
+    def InferenceSession(self, path, options, providers, enable_fallback=True):
         suits(real.InferenceSession.__init__, path, options, providers=providers)
         if providers == [CPU] or not self.provider_starts:  # the real one only warns, too
             return real.InferenceSession(path, options, providers=[CPU])
         ((name, settings),) = providers
         assert name == CUDA and all(isinstance(value, str) for value in settings.values())
+        assert not enable_fallback
+        if self.error:
+            raise self.error
+        if self.read_on_cpu and settings["enable_cuda_graph"] == "1":
+            raise Fail("This session cannot use the graph capture feature")
         return Session(self.driver, path, settings, self.read_on_cpu)
 
 
@@ -43,9 +52,6 @@ class Session:
         self.driver, self.stage, self.settings = driver, FakeStage(driver, path), settings
         assert not (self.stage.has_loop and settings["enable_cuda_graph"] == "1")
         self.graphs, self.read_on_cpu = {}, read_on_cpu
-
-    def disable_fallback(self):
-        suits(real.InferenceSession.disable_fallback)
 
     def get_providers(self):
         return [CUDA, CPU]

@@ -4,7 +4,9 @@ A run frees pinned memory from a host callback, which a capture from outside wou
 encoder's stages are captured by ONNX Runtime itself, and the selection is a third graph between.
 """
 
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from focus_runtime.manifest import STAGES, DecoderManifest, EncoderManifest
 from focus_runtime.probe import proven
 
 PROVIDER = "CUDAExecutionProvider"
+INSTALL = "install the CUDA and cuDNN that it needs: `pip install 'onnxruntime-gpu[cuda,cudnn]'`."
 NO_GRAPH = -1
 MAX_GRAPHS = 64  # a session never frees a graph, so later changes of shape run without one
 
@@ -81,15 +84,21 @@ def _session(path: Path, device: Device, *, exact: bool, captured: bool) -> Any:
         "enable_cuda_graph": str(int(captured)),
         "use_tf32": str(int(not exact)),
     }
-    session = onnxruntime().InferenceSession(
-        str(path), session_options(), providers=[(PROVIDER, settings)]
-    )
-    # When the provider fails, at the start or later, ONNX Runtime moves to the CPU.
-    session.disable_fallback()
-    if PROVIDER not in session.get_providers():
+    try:
+        # Or a provider that fails, at the start or later, is swapped for the CPU's.
+        session = onnxruntime().InferenceSession(
+            str(path), session_options(), providers=[(PROVIDER, settings)], enable_fallback=False
+        )
+    except Exception as error:  # its kinds have no base of their own
+        if captured and "graph capture" in str(error):  # some node has no CUDA kernel
+            return _session(path, device, exact=exact, captured=False)
         raise UnavailableError(
-            "ONNX Runtime could not start its CUDA provider. Install the CUDA and cuDNN "
-            "that it needs: `pip install 'onnxruntime-gpu[cuda,cudnn]'`."
+            f"ONNX Runtime cannot open {path.name} on its CUDA provider: {error}\n"
+            f"If a library failed to load above, {INSTALL}"
+        ) from error
+    if PROVIDER not in session.get_providers():  # a library that is absent only gives a warning
+        raise UnavailableError(
+            f"ONNX Runtime could not start its CUDA provider. To fix it, {INSTALL}"
         )
     return session
 
@@ -141,7 +150,8 @@ def check_provider() -> None:
 
 def load(folder: Folder[Any]) -> Backend:
     check_provider()
-    onnxruntime().preload_dlls()  # finds the CUDA and cuDNN that pip installed
+    with redirect_stdout(sys.stderr):  # it prints what it misses, and stdout is for results
+        onnxruntime().preload_dlls()  # finds the CUDA and cuDNN that pip installed
     device = Device()
     with device.current():
         if isinstance(folder.manifest, DecoderManifest):
