@@ -1,6 +1,9 @@
 """Create ONNX Runtime sessions."""
 
+import logging
+import sys
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -8,12 +11,56 @@ from typing import Any
 import numpy as np
 
 from focus_runtime.backends.base import require
+from focus_runtime.errors import FocusError, UnavailableError
+
+log = logging.getLogger(__name__)
 
 ERRORS_ONLY = 3
+PLAIN_WHEEL, GPU_WHEEL = "onnxruntime", "onnxruntime-gpu"
+ENTRY = "onnxruntime/__init__.py"  # every variant has it, so uninstalling any one removes it
 
 
 def onnxruntime() -> ModuleType:
+    _check_installation()
     return require("onnxruntime", "onnxruntime")
+
+
+@cache
+def _check_installation() -> None:
+    wheels = _wheels()
+    names = sorted(wheel.name.split("-")[0].replace("_", "-") for wheel in wheels)
+    clash = f"{' and '.join(names)} are installed together, and overwrite each other."
+    try:
+        module = require("onnxruntime", "onnxruntime")
+        if not hasattr(module, "InferenceSession"):  # a leftover folder imports, as a namespace
+            raise UnavailableError("Only remains of onnxruntime are here. Install onnxruntime.")
+    except UnavailableError as error:
+        if wheels and not (wheels[0].parent / ENTRY).exists():
+            raise FocusError(
+                f"{names[0]} has lost its files, as it does when another ONNX Runtime wheel is "
+                f"uninstalled. {_repair(names)}"
+            ) from error
+        if len(wheels) > 1:
+            raise FocusError(f"{clash} {_repair(names)}") from error
+        raise
+    if len(wheels) > 1:
+        log.warning("%s %s", clash, _repair(names))
+
+
+def _wheels() -> list[Path]:
+    """The metadata of those that unpack into the package. Any later on the path do no harm."""
+    for folder in sys.path:
+        records = Path(folder).glob("onnxruntime*.dist-info/RECORD")
+        if wheels := [r.parent for r in records if f"\n{ENTRY}," in f"\n{r.read_text('utf-8')}"]:
+            return wheels
+    return []
+
+
+def _repair(names: list[str]) -> str:
+    # The plain wheel comes as a dependency, so any other is the one that was chosen.
+    chosen = next((name for name in names if name != PLAIN_WHEEL), PLAIN_WHEEL)
+    wanted = f"'{GPU_WHEEL}[cuda,cudnn]'" if GPU_WHEEL in names else chosen
+    return f"Run `pip uninstall {' '.join(names)}`, then `pip install {wanted}`."
 
 
 def session_options() -> Any:
