@@ -64,6 +64,7 @@ def _repair(names: list[str]) -> str:
 
 
 def session_options() -> Any:
+    onnxruntime().disable_telemetry_events()  # Windows' own tracing ignores ORT_DISABLE_TELEMETRY
     options = onnxruntime().SessionOptions()
     options.log_severity_level = ERRORS_ONLY
     # Sessions take turns, and threads that spin after a run would slow the next session down.
