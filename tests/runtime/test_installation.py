@@ -1,4 +1,4 @@
-"""Installations of ONNX Runtime that are broken, or whose CUDA provider lacks something."""
+"""Libraries that are installed badly, or that refuse a graph."""
 
 import sys
 from pathlib import Path
@@ -113,3 +113,10 @@ def test_an_encoder_with_a_node_on_the_cpu_runs_uncaptured(exported, fake_onnxru
         ours, expected = (e.encode(picture(seed=seed), invert=seed == 2) for e in (gpu, cpu))
         assert np.array_equal(ours.keep, expected.keep)
         assert relative_error(ours.embeddings, expected.embeddings) < 1e-4
+
+
+def test_openvino_refuses_a_folder_of_links_with_a_remedy(exported, has_openvino, tmp_path):
+    for file in exported("llava").iterdir():
+        (tmp_path / file.name).symlink_to(file)
+    with pytest.raises(UnavailableError, match=r"outside its folder.*`cp -rL`"):
+        load(tmp_path, "openvino")

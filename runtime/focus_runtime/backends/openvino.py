@@ -43,16 +43,28 @@ def check_bf16() -> None:
         raise UnavailableError("This CPU has no bf16. Export without --precision, or in fp32.")
 
 
+def _read(path: Path) -> Any:
+    try:
+        return openvino().Core().read_model(path)
+    except RuntimeError as error:
+        if "outside the base directory" not in str(error):
+            raise
+        raise UnavailableError(
+            f"The weights of {path} lie outside its folder, where OpenVINO will not read. If its "
+            "files are links, copy it with `cp -rL`."
+        ) from error
+
+
 def compile_graph(path: Path, *, bf16: bool) -> Any:
     """An inference request for one tile at a time."""
-    model = openvino().Core().read_model(path)
+    model = _read(path)
     by_tile = [port for port in model.inputs if len(port.partial_shape) > 1]
     model.reshape({port: [1, *list(port.partial_shape)[1:]] for port in by_tile})
     return _request(model, bf16=bf16)
 
 
 def _decoder_graph(path: Path, *, bf16: bool) -> Runner:
-    model = openvino().Core().read_model(path)
+    model = _read(path)
     for node in model.get_ops():
         # OpenVINO's own files carry this mark. Without it, it keeps a second, widened copy.
         if node.get_type_name() == "Convert" and _is_narrow_weight(node.input_value(0)):
