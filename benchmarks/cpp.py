@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 from PIL import Image
 
 from benchmarks.common import Timed, export, export_mmada, parser, race, report_race, row
 from focus_runtime import load
+from focus_runtime.backends.sessions import onnxruntime
 from tests.support.cpp_host import ROOT, Host, given_as
 from tests.support.decoders import MASK
 from tests.support.pictures import assert_same_result
@@ -26,7 +26,7 @@ def build(work: Path) -> Path:
     """The tests' build, but linked to the ONNX Runtime in Python's wheel."""
     out = (work / "cpp").absolute()
     (linked := out / "wheel").mkdir(parents=True, exist_ok=True)
-    (library,) = Path(onnxruntime.__file__).with_name("capi").glob("libonnxruntime.so.*")
+    (library,) = Path(onnxruntime().__file__).with_name("capi").glob("libonnxruntime.so.*")
     (link := linked / "libonnxruntime.so.1").unlink(missing_ok=True)
     link.symlink_to(library)
     settings = os.environ | {

@@ -38,7 +38,7 @@ macro(add_backend name definition)
 endmacro()
 
 if(FOCUS_OPENVINO)
-  find_package(OpenVINO 2026.1 QUIET COMPONENTS Runtime)
+  find_package(OpenVINO 2026.2 QUIET COMPONENTS Runtime)
   if(OpenVINO_FOUND)
     add_backend(openvino FOCUS_HAS_OPENVINO src/backends/openvino.cpp)
     target_link_libraries(focus PRIVATE openvino::runtime)

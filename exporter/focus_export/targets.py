@@ -8,6 +8,7 @@ from focus_runtime import UnavailableError
 from focus_runtime.backends.onnxruntime_cuda import check_provider
 from focus_runtime.backends.openvino import check_bf16
 from focus_runtime.backends.pytorch import check_torch_gpu
+from focus_runtime.backends.sessions import onnxruntime
 from focus_runtime.build import find_builder
 from focus_runtime.cuda.device import find_gpu
 from focus_runtime.manifest import Integers, Precision, Target
@@ -33,6 +34,7 @@ def choose_lowering(
     decoder: bool = False,
     overflows_fp16: bool = False,
 ) -> Lowering:
+    onnxruntime()  # a broken installation is refused now, and not after tracing
     target = target or _fastest_target()
     backend: str = target
     if target == "tensorrt" and find_builder()[1] is None:

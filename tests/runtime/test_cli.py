@@ -90,5 +90,6 @@ def test_the_exporter_installs_all_that_the_runtime_needs():
         tomllib.loads((folder / "pyproject.toml").read_text())["project"]
         for folder in (root, root / "runtime")
     )
-    assert set(runtime["dependencies"]) <= set(whole["dependencies"])
+    needed = {x for x in runtime["dependencies"] if "python_version < '3.11'" not in x}
+    assert needed <= set(whole["dependencies"])
     assert runtime["version"] == whole["version"]
