@@ -139,8 +139,10 @@ def exported(models, decoder_models, once):
     """`exported(name, **options)`: a folder made with no GPU. Copy it before changing it."""
 
     def get(name, target="cpu", precision="fp32", **options):
-        if target == "tensorrt":
-            pytest.importorskip("tensorrt_rtx")
+        # The other backends of a real GPU need only the graphs.
+        graphs_only = target == "tensorrt" and not importlib.util.find_spec("tensorrt_rtx")
+        if graphs_only and "real " not in os.environ["PYTEST_CURRENT_TEST"]:
+            pytest.skip("needs TensorRT-RTX")
         key = (name, target, precision, *sorted(options.items()))
         if name in decoder_models:
             run, options = export_decoder, decoder_models[name] | options
@@ -154,6 +156,9 @@ def exported(models, decoder_models, once):
         def write(out):
             with pytest.MonkeyPatch.context() as patch:
                 hide_gpu(patch)
+                if graphs_only:
+                    patch.setattr("focus_export.targets.find_builder", lambda: (None, None))
+                    patch.setattr("focus_export.publishing.build_engines", lambda folder: None)
                 run(name.split()[0], out, target=target, precision=precision, **options)
 
         return once(key, write)

@@ -137,7 +137,7 @@ def test_results_stay_on_the_device_on_request(on_gpu, driver):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs PyTorch with CUDA")
-@pytest.mark.parametrize("on_gpu", ["real tensorrt", "real cuda"], indirect=True)
+@pytest.mark.parametrize("on_gpu", ["real tensorrt", "real cuda", "real torch"], indirect=True)
 def test_torch_takes_results_on_the_device(on_gpu):
     engine = on_gpu("llava")
     tensor = torch.from_dlpack(engine.encode(picture(), on_device=True).embeddings)

@@ -62,16 +62,16 @@ def test_ids_stay_on_the_device_between_steps(on_gpu, driver):
     assert not driver.memory
 
 
-@pytest.mark.parametrize("on_gpu", ["tensorrt_rtx", "real tensorrt", "real cuda"], indirect=True)
+@pytest.mark.parametrize(
+    "on_gpu", ["tensorrt_rtx", "real tensorrt", "real cuda", "real torch"], indirect=True
+)
 @pytest.mark.parametrize(("family", "precision"), [("mmada", "bf16"), ("lumina", "fp16")])
 def test_photo_to_text_in_half_precision(exported, on_gpu, family, precision):
     """TensorRT builds all three graphs, and the image tokenizer loses nothing."""
     cpu, gpu = load(exported(family), "onnxruntime"), on_gpu(family, precision)
-    assert [name.split(".")[0] for name in gpu.manifest.builds[0].stages] == [
-        "decoder",
-        "sampler",
-        "image_tokenizer",
-    ]
+    if gpu.backend.name == "tensorrt":
+        built = [name.split(".")[0] for name in gpu.manifest.builds[0].stages]
+        assert built == ["decoder", "sampler", "image_tokenizer"]
     pixels = cpu.prepare(picture())[:160, :256]
     codes = cpu.codes(pixels)
     assert np.mean(gpu.codes(pixels) == codes) > 0.99
