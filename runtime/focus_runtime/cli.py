@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from msgspec.structs import asdict
@@ -15,23 +16,26 @@ from focus_runtime.arrays import read_array
 from focus_runtime.bench.regression import TOLERANCE
 from focus_runtime.bench.running import run_bench
 from focus_runtime.build import build_engines
-from focus_runtime.bundle import fitting_bundle, read_bundle
+from focus_runtime.bundle import Bundle, fitting_bundle, read_bundle
 from focus_runtime.decoding.display import filling_in, printable
 from focus_runtime.decoding.unmasking import Settings
 from focus_runtime.encoder import Result
 from focus_runtime.engine import load
 from focus_runtime.errors import FocusError, ImageError
 from focus_runtime.files import check_outputs, replacing
-from focus_runtime.folder import open_folder
+from focus_runtime.folder import Folder, open_folder
 from focus_runtime.images import read_image, with_folders_listed
 from focus_runtime.manifest import DecoderManifest, EncoderManifest
 from focus_runtime.masking import masking_for
 from focus_runtime.picture import mask_picture
+from focus_runtime.serving import chat_request
+from focus_runtime.serving import options as serving
 from focus_runtime.summaries import bundle_summary, folder_summary
 
 log = logging.getLogger(__name__)
 
 SAMPLING = ("steps", "block", "temperature", "seed", "guidance", "stop", "refresh", "threshold")
+LENGTH = 128
 
 
 def encode(arguments: argparse.Namespace) -> int:
@@ -46,9 +50,7 @@ def encode(arguments: argparse.Namespace) -> int:
     options = commands.masking_options(arguments)
     keep = read_array(arguments.keep) if arguments.keep else None
     folder = open_folder(arguments.folder, EncoderManifest)
-    bundle = fitting_bundle(arguments.bundle, folder.manifest) if arguments.bundle else None
-    recipe = bundle.require_recipe() if bundle else folder.manifest.recipe
-    masking_for(recipe, own_mask=keep is not None, **options)  # refused before the weights load
+    bundle = _checked_bundle(arguments, folder.manifest, own_mask=keep is not None)
     engine = load(folder, arguments.backend, bundle)
 
     rows: list[dict[str, object]] = []
@@ -80,6 +82,16 @@ def encode(arguments: argparse.Namespace) -> int:
     return 0 if len(lines) == len(images) else 1
 
 
+def _checked_bundle(
+    arguments: argparse.Namespace, manifest: EncoderManifest, *, own_mask: bool = False
+) -> Bundle | None:
+    """A mistake in it, or in the masking, is refused before the weights load."""
+    bundle = fitting_bundle(arguments.bundle, manifest) if arguments.bundle else None
+    recipe = bundle.require_recipe() if bundle else manifest.recipe
+    masking_for(recipe, own_mask=own_mask, **commands.masking_options(arguments))
+    return bundle
+
+
 def _store(archive: zipfile.ZipFile, label: str, name: str, result: Result) -> None:
     """Write as `numpy.savez` does, but an image at a time, so that memory stays flat."""
     for key, value in {**vars(result), "image": name}.items():
@@ -88,34 +100,72 @@ def _store(archive: zipfile.ZipFile, label: str, name: str, result: Result) -> N
 
 
 def generate(arguments: argparse.Namespace) -> None:
-    options = {name: x for name in SAMPLING if (x := getattr(arguments, name)) is not None}
-    settings = Settings(**options)  # a mistake is refused before the weights load
+    folder = open_folder(arguments.folder)
+    _refuse_stray(arguments, folder, (*commands.MASKING, *serving.NAMES), (*SAMPLING, "strength"))
+    ask = _decode if isinstance(folder.manifest, DecoderManifest) else _ask_server
+    data = ask(arguments, folder)
+    if not data["ended"]:
+        log.info("The answer fills its %d tokens. --length gives it more.", arguments.length)
+    commands.report(arguments, data, printable(data["text"]))
+
+
+def _decode(arguments: argparse.Namespace, folder: Folder[DecoderManifest]) -> dict[str, Any]:
+    options = _given(arguments, SAMPLING)
+    Settings(**options).check_fits(folder.manifest)  # a mistake is refused before the weights load
     image = read_image(arguments.image) if arguments.image else None
-    folder = open_folder(arguments.folder, DecoderManifest)
-    settings.check_fits(folder.manifest)
     engine = load(folder, arguments.backend, arguments.bundle)
     options |= {"length": arguments.length, "strength": arguments.strength}
     with filling_in(engine) as on_step:
         answer = engine.generate(image, arguments.prompt, on_step=on_step, **options)
-    if not answer.ended:
-        log.info("The answer fills its %d tokens. --length gives it more.", arguments.length)
-    data = {"backend": engine.backend.description, **vars(answer), "ids": answer.ids.tolist()}
-    commands.report(arguments, data, printable(answer.text))
+    return {"backend": engine.backend.description, **vars(answer), "ids": answer.ids.tolist()}
+
+
+def _ask_server(arguments: argparse.Namespace, folder: Folder[EncoderManifest]) -> dict[str, Any]:
+    from focus_runtime.serving.endpoint import Request  # only here is an HTTP library needed
+
+    if arguments.endpoint is None:
+        raise FocusError(
+            f"{folder.path} holds an encoder, which has no language model. Give --endpoint a vLLM "
+            "server, or get the embeddings with `focus-run encode`."
+        )
+    if arguments.image is None:
+        raise FocusError("An encoder needs an image. Name one after the folder.")
+    image, bundle = read_image(arguments.image), _checked_bundle(arguments, folder.manifest)
+    endpoint = serving.open_endpoint(arguments, folder.manifest)
+    engine = load(folder, arguments.backend, bundle)
+    result = engine.encode(image, **commands.masking_options(arguments))
+    chat = chat_request(engine, result, arguments.prompt)
+    (answer,) = endpoint.ask([Request(chat, len(result.embeddings), arguments.length)])
+    if isinstance(answer, ImageError):
+        raise answer
+    return {"backend": engine.backend.description, "model": endpoint.model, **vars(answer)}
+
+
+def _given(arguments: argparse.Namespace, names: Sequence[str]) -> dict[str, Any]:
+    return {name: x for name in names if (x := getattr(arguments, name)) is not None}
+
+
+def _refuse_stray(
+    arguments: argparse.Namespace,
+    folder: Folder[Any],
+    for_encoders: Sequence[str],
+    for_decoders: Sequence[str],
+) -> None:
+    is_decoder = isinstance(folder.manifest, DecoderManifest)
+    if stray := _given(arguments, for_encoders if is_decoder else for_decoders):
+        kind = "an encoder's" if is_decoder else "a decoder's"
+        raise FocusError(f"`{min(stray)}` is {kind} option, and {folder.path} is not one.")
 
 
 def bench(arguments: argparse.Namespace) -> int:
     folder, given = open_folder(arguments.folder), vars(arguments)
     decoding = (*SAMPLING, "prompt", "length", "strength")
-    options = {n: given[n] for n in (*commands.MASKING, *decoding) if given[n] is not None}
-    is_decoder = isinstance(folder.manifest, DecoderManifest)
-    if stray := options.keys() & (commands.MASKING if is_decoder else decoding):
-        kind = "an encoder's" if is_decoder else "a decoder's"
-        raise FocusError(f"`{min(stray)}` is {kind} option, and {folder.path} is not one.")
+    _refuse_stray(arguments, folder, commands.MASKING, decoding)
     report, comparison = run_bench(
         lambda: load(folder, arguments.backend, arguments.bundle),
         with_folders_listed(arguments.images),
         **{name: given[name] for name in ("save", "baseline", "runs", "tolerance")},
-        **options,
+        **_given(arguments, (*commands.MASKING, *decoding)),
     )
     data = asdict(report)
     if comparison:
@@ -142,9 +192,16 @@ def add_generate_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("image", nargs="?", metavar="IMAGE", help="left out for llada, which reads only text")
     add("--prompt", required=True, metavar="TEXT")
-    commands.add_bundle(command, "the shifts to apply (default: the folder's own, if it has one)")
-    add_decoding(add)
+    add_length(add)
+    commands.add_bundle(
+        command, "a decoder's shifts or an encoder's recipe (default: the folder's)"
+    )
     commands.add_backend(command)
+    add_decoding(command.add_argument_group("for a decoder").add_argument)
+    encoder = command.add_argument_group("for an encoder")
+    serving.add_endpoint(encoder)
+    commands.add_masking(encoder)
+    command.set_defaults(length=LENGTH, invert=None)
 
 
 def add_bench_options(command: argparse.ArgumentParser) -> None:
@@ -161,18 +218,23 @@ def add_bench_options(command: argparse.ArgumentParser) -> None:
     commands.add_masking(command)
     add = command.add_argument_group("for a decoder").add_argument
     add("--prompt", metavar="TEXT")
+    add_length(add)
     add_decoding(add)
-    command.set_defaults(**dict.fromkeys((*SAMPLING, "length", "invert")))  # only what is given
+    command.set_defaults(invert=None)  # only what is given
+
+
+def add_length(add: Callable[..., object]) -> None:
+    add("--length", type=commands.positive, metavar="N", help=f"answer tokens (default: {LENGTH})")
 
 
 def add_decoding(add: Callable[..., object]) -> None:
-    positive = commands.positive
+    """An option that is not given is None."""
     add("--strength", type=float, metavar="S", help="default: the bundle's; 0: no shifts")
-    add("--length", type=positive, default=128, metavar="N", help="answer tokens (default: 128)")
-    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest")
+    add("--temperature", type=float, metavar="T", help="default: 0, the likeliest")
     add("--seed", type=int, metavar="N", help="makes a temperature's draws repeatable")
-    add("--guidance", type=float, default=0.0, metavar="G", help="its scale (default: 0, none)")
-    add("--no-stop", dest="stop", action="store_false", help="carry on past end of text")
+    add("--guidance", type=float, metavar="G", help="its scale (default: 0, none)")
+    about = "carry on past end of text"
+    add("--no-stop", dest="stop", action="store_false", default=None, help=about)
     commands.add_pace(add)
 
 
@@ -202,7 +264,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_bundle(command, "take the strategy and ratio from this bundle")
     commands.add_backend(command)
     example = 'engine/ photo.jpg --prompt "Is there a dog?" --bundle uvc.bundle'
-    add_generate_options(add(generate, "answer a question with a diffusion decoder", example))
+    about = "answer a question with a diffusion decoder, or with an encoder and a vLLM server"
+    add_generate_options(add(generate, about, example))
     add_bench_options(
         add(bench, "time an engine, or test it against a baseline", "engine/ --save base.json")
     )
