@@ -1,4 +1,4 @@
-"""`focus-export evaluate` and `tune`. Only an encoder's language model needs torch."""
+"""`focus-export evaluate` and `tune`. Only a local language model needs torch."""
 
 import argparse
 from collections.abc import Sequence
@@ -20,10 +20,12 @@ from focus_runtime.decoding.unmasking import Settings
 from focus_runtime.folder import Folder, open_folder
 from focus_runtime.manifest import BUNDLE, DecoderManifest, EncoderManifest, Recipe
 from focus_runtime.masking import masking_for
+from focus_runtime.serving import options as serving
 
 SAMPLING = ("steps", "block", "refresh", "threshold")
 FOR_DECODERS = (*SAMPLING, "strength", "heads", "strengths")
-FOR_ENCODERS = (*commands.MASKING, "model", "batch", "focus_layers", "ratios", "strategies")
+CHOICES = ("focus_layers", "ratios", "strategies")
+FOR_ENCODERS = (*commands.MASKING, *serving.NAMES, *CHOICES, "model", "batch")
 TUNING = ("synonyms", "captions", "prompt", "minutes", "max_recall_loss", "max_new_tokens", "seed")
 
 
@@ -100,6 +102,10 @@ def _encoder(
         raise FocusError(
             "This recipe hides no tokens, so on is as off. Give --strategy and --ratio."
         )
+    if arguments.endpoint is not None:
+        return _served(folder, arguments)
+    if stray := _given(arguments, serving.NAMES):
+        raise FocusError(f"--{min(stray).replace('_', '-')} is for a server. Give --endpoint too.")
     from focus_export.answerers import EngineAnswerer
     from focus_export.language_model import LanguageModel
 
@@ -108,6 +114,19 @@ def _encoder(
         load(folder, arguments.backend, arguments.bundle),
     )
     return EngineAnswerer(engine, language, arguments.batch), engine.masking(**options)
+
+
+def _served(
+    folder: Folder[EncoderManifest], arguments: argparse.Namespace
+) -> tuple[Answerer[Any], Any]:
+    from focus_calibration.evaluation.served_answerer import ServedAnswerer
+
+    if arguments.model is not None:
+        raise FocusError("With --endpoint no checkpoint is read. For --model, use --served-model.")
+    endpoint = serving.open_endpoint(arguments, folder.manifest)
+    engine = load(folder, arguments.backend, arguments.bundle)
+    masking = engine.masking(**commands.masking_options(arguments))
+    return ServedAnswerer(engine, endpoint, arguments.batch), masking
 
 
 def _decoder(
@@ -131,7 +150,7 @@ def _tunable_encoder(
     from focus_export.language_model import LanguageModel
 
     manifest, language = folder.manifest, LanguageModel(folder, arguments.model)
-    choices = _given(arguments, ("focus_layers", "ratios", "strategies"))
+    choices = _given(arguments, CHOICES)
     recipes = candidates.recipes(
         _recipe(folder, arguments.bundle), language.checkpoint.geometry.live_depth, **choices
     )
@@ -193,6 +212,7 @@ def add_commands(group: Any) -> None:
             add("--suffix", default="", metavar="TEXT", help="to follow each yes-or-no question")
         encoder, decoder = _add_model_options(command)
         commands.add_masking(encoder)
+        serving.add_endpoint(encoder)
         decoder.add_argument("--strength", type=float, metavar="S", help="default: the bundle's")
 
     about = "search for the settings that lower hallucination most, and make a bundle of them"
