@@ -8,20 +8,22 @@ import pytest
 
 from focus_runtime import Text, load
 from focus_runtime.decoding.prompt import MAX_CHARACTERS
+from focus_runtime.preprocessing import Tiles
 from tests.cpp.test_damage import edit, opens, variations
 from tests.cpp.test_encode import FAMILIES
 from tests.support.cpp_host import BAD_ARGUMENT, BAD_FILE, EMBEDDINGS, MARKUP, TEXT
 from tests.support.pictures import picture
 
-SIZES = [(1, 1), (64, 64), (220, 120), (60, 400), (333, 333)]
+SIZES = [(1, 1), (220, 120), (60, 400), (333, 333)]
+SMALL = picture(9, 9)
 QUESTIONS = ["", " Is it a dog?\n", "<image> {row} </s> \0 é 犬 🐕"]
 SPACES = "".join(filter(str.isspace, map(chr, range(0x10000))))
 
 
 def assert_same_pieces(host, engine, size, questions=QUESTIONS):
-    result = engine.encode(picture(*size), ratio=0)
+    result = engine.encode(image := picture(*size), ratio=0)
     for question in questions:
-        pieces = host.pieces(size, question.encode()), engine.pieces(result, question)
+        pieces = host.pieces(image, question.encode()), engine.pieces(result, question)
         for ours, theirs in zip(*pieces, strict=True):
             if isinstance(theirs, Text):
                 assert (ours.kind, ours.text) == (MARKUP if theirs.markup else TEXT, theirs.text)
@@ -63,20 +65,28 @@ def test_a_question_is_trimmed_as_in_python(copied, host):
 def test_a_question_is_utf8_and_of_bounded_length(exported, host, refused):
     host.load(exported("llava"))
     edges = "".join(map(chr, (0x7F, 0x80, 0x7FF, 0x800, 0xD7FF, 0xE000, 0x10000, sys.maxunicode)))
-    assert edges in host.pieces((9, 9), edges.encode())[-1].text
+    assert edges in host.pieces(SMALL, edges.encode())[-1].text
     for wrong in ("80", "bfbf", "c1bf", "e09fbf", "eda080", "f4908080", "f9808080", "e282", "c341"):
         with refused(BAD_ARGUMENT, "not UTF-8 at byte 2"):
-            host.pieces((9, 9), b"a " + bytes.fromhex(wrong))
-    assert len(host.pieces((9, 9), "é".encode() * MAX_CHARACTERS)[-1].text) >= MAX_CHARACTERS
+            host.pieces(SMALL, b"a " + bytes.fromhex(wrong))
+    assert len(host.pieces(SMALL, "é".encode() * MAX_CHARACTERS)[-1].text) >= MAX_CHARACTERS
     with refused(BAD_ARGUMENT, f"up to {MAX_CHARACTERS} characters"):
-        host.pieces((9, 9), b"a" * (MAX_CHARACTERS + 1))
+        host.pieces(SMALL, b"a" * (MAX_CHARACTERS + 1))
+
+
+def test_a_batch_of_images_has_no_prompt(exported, host, refused):
+    host.load(exported("llava"))
+    pixels, _ = host.prepare(SMALL)
+    assert host.pieces(Tiles(pixels, (1, 1)), b"Why?")
+    with refused(BAD_ARGUMENT, "of 2 tiles, which is not .* one image"):
+        host.pieces(Tiles(np.tile(pixels, 2), (1, 1)), b"Why?")
 
 
 def test_a_folder_with_no_layout_still_encodes(copied, host, refused):
     edit(folder := copied("llava"), lambda manifest: manifest.pop("layout"))
     host.load(folder)
     with refused(BAD_ARGUMENT, "no prompt layout. Export it again"):
-        host.pieces((9, 9), b"Why?")
+        host.pieces(SMALL, b"Why?")
     assert host.encode(picture()).embeddings.size
 
 

@@ -67,9 +67,9 @@ class Host:
             grid=(int(reply.rows), int(reply.columns)),
         )
 
-    def pieces(self, size, question):
-        """For an image of that width and height. `question` is bytes."""
-        given = {"width": size[0], "height": size[1], "question": np.frombuffer(question, np.uint8)}
+    def pieces(self, image, question):
+        """For a frame or tiles. `question` is bytes."""
+        given = given_as(image, question=np.frombuffer(question, np.uint8))
         numbers = np.array(self.ask("pieces", **given).pieces.split(), int).reshape(-1, 6)
         texts, positions = (
             io.BytesIO((self._folder / x).read_bytes()) for x in ("texts", "positions")

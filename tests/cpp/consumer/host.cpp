@@ -119,6 +119,10 @@ class Call {
         };
   }
 
+  focus_sizes measure() const {
+    return request_.count("rows") ? engine->measure(tiles_) : engine->measure(frame_);
+  }
+
  private:
   // The pixels are still on their way down the host's stream when the call starts.
   focus::Result encode_on_device([[maybe_unused]] focus::Context& in) const {
@@ -222,13 +226,10 @@ Outcome run_call(const Request& request) {
 
 // Six numbers for each piece are in the reply, and the texts and positions in two files.
 Outcome lay_out(const Request& request) {
-  const focus_frame frame{
-      nullptr,  0, 0, int32_t(request.number("width")), int32_t(request.number("height")),
-      FOCUS_RGB};
   const std::vector<char> question = request.array<char>("question");
   Outcome outcome{{{"pieces", ""}}, {{"texts", ""}, {"positions", ""}}};
   for (const focus::Piece& piece :
-       engine->pieces(engine->measure(frame), {question.data(), question.size()})) {
+       engine->pieces(Call(request).measure(), {question.data(), question.size()})) {
     for (const size_t number : {size_t(piece.kind), piece.text.size(), piece.first, piece.count,
                                 piece.planes, piece.extent})
       outcome.reply["pieces"] += std::to_string(number) + " ";
