@@ -26,6 +26,8 @@ RANDOM = {
     "qwen2.5-vl": (layouts.write_qwen, layouts.QWEN_7B, 3584),
     "internvl": (layouts.write_internvl, layouts.INTERN_300M, 4096),
 }
+# Masking in the middle layers, as the other families have it.
+SMOLVLM_RECIPE = ("--source-layers=2-6", "--focus-layers=7-10", "--ratio=0.35")
 
 
 class Timed(NamedTuple):
@@ -63,12 +65,13 @@ def apart(function: Callable[..., Any], *arguments: object) -> Any:
 def export(family: str, work: Path, *options: str) -> tuple[Path, float, float]:
     """The engine folder, and the seconds and peak gigabytes that the command took."""
     out = work / "_".join([family, *(Path(option).name.strip("-") for option in options)])
-    return out, *timed(family, *options, "--model", model(family, work), "--out", out)
+    recipe = SMOLVLM_RECIPE if family == "smolvlm" else ()
+    return out, *timed(family, *recipe, *options, "--model", model(family, work), "--out", out)
 
 
-def timed(*arguments: object) -> tuple[float, float]:
-    """The seconds and peak gigabytes of a `focus-export` command."""
-    command = [str(Path(sys.executable).with_name("focus-export")), *map(str, arguments)]
+def timed(*arguments: object, program: str = "focus-export") -> tuple[float, float]:
+    """The seconds and peak gigabytes of one of our commands."""
+    command = [str(Path(sys.executable).with_name(program)), *map(str, arguments)]
     start = time.perf_counter()
     process = subprocess.Popen(command, stdout=sys.stderr)
     _, status, usage = os.wait4(process.pid, 0)

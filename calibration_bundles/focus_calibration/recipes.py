@@ -13,6 +13,7 @@ Layers = tuple[int, int]
 class BuiltIn:
     depth: int  # of the encoder that the recipe is for
     recipe: Recipe
+    caveat: str = ""  # of one that is not the paper's
 
 
 RECIPES = {
@@ -21,8 +22,13 @@ RECIPES = {
     "shikra": BuiltIn(24, Recipe(source_layers=(6, 10), focus_layers=(11, 17), ratio=0.35)),
     "qwen2.5-vl": BuiltIn(32, Recipe(source_layers=(11, 16), focus_layers=(17, 26), ratio=0.65)),
     "internvl": BuiltIn(24, Recipe(source_layers=(6, 8), focus_layers=(9, 15), ratio=0.4)),
-    # Provisional: the paper has no SmolVLM, and this has shown no measurable benefit.
-    "smolvlm": BuiltIn(12, Recipe(source_layers=(2, 6), focus_layers=(7, 10), ratio=0.35)),
+    # The paper has no SmolVLM. This is the best that `tune` found: see docs/results.md.
+    "smolvlm": BuiltIn(
+        12,
+        Recipe(source_layers=(0, 2), focus_layers=(3, 6), ratio=0.5),
+        "On COCO, this recipe made no measurable difference to SmolVLM-256M. Measure it on your "
+        "own images with `focus-export evaluate`.",
+    ),
 }
 MILDEST_RATIO = 0.35  # of the paper's, for a family that has none
 VALUE_MEAN_RATIO = 0.25
@@ -31,7 +37,8 @@ VALUE_MEAN_RATIO = 0.25
 def default_ratio(family: str, strategy: Strategy) -> float:
     if strategy == "value-mean":
         return VALUE_MEAN_RATIO
-    return RECIPES[family].recipe.ratio if family in RECIPES else MILDEST_RATIO
+    is_the_papers = family in RECIPES and not RECIPES[family].caveat
+    return RECIPES[family].recipe.ratio if is_the_papers else MILDEST_RATIO
 
 
 def choose_recipe(

@@ -118,6 +118,8 @@ def export(
         strategy=strategy,
         ratio=ratio,
     )
+    if (built_in := RECIPES.get(family)) and built_in.caveat and recipe == built_in.recipe:
+        log.warning("%s", built_in.caveat)
     processor = source.image_processor(max_tiles, max_pixels)
     preprocessing = source.preprocessing(processor)
     job = _Job(
