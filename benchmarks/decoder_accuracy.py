@@ -90,7 +90,7 @@ def main() -> None:
     for precision in ("int8", "int4"):
         written = export("llada", work / "engine", model=model, target="cpu", precision=precision)
         found = written.manifest.quantization
-        row(precision, f"{found.logit_error:.1e}", on_a_sentence(model, found.bits), "")
+        row(precision, f"{found.logit_error:.1e}", on_a_sentence(model, int(precision[3:])), "")
     shutil.rmtree(work)
 
 

@@ -48,7 +48,8 @@ def publish(out: Path, lowering: Lowering, write: Writer, *, verify: bool) -> Ex
     try:
         return attempt(lowering.precisions[-1])
     except MismatchError as error:
-        if not lowering.integers:
+        # A decoder is compared under the same rounding, so its integers are not the cause.
+        if not lowering.integers or lowering.decoder:
             raise
         raise MismatchError(
             f"{error}\n{lowering.integers} is too coarse for this model. Leave out --precision."

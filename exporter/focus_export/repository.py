@@ -1,35 +1,24 @@
 """A model's files, in a folder or on the hub. Each is downloaded when it is first asked for."""
 
-import errno
 import hashlib
 import json
-import logging
-import os
-import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import (
-    constants,
-    get_hf_file_metadata,
-    hf_hub_download,
-    hf_hub_url,
-    try_to_load_from_cache,
-)
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors.torch import load_file
 
+from focus_export import hub
 from focus_export.families import DEFAULT_MODELS, model_types
 from focus_runtime import FocusError
 from focus_runtime.manifest import Source
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-NO_ROOM = "Not enough free disk space"  # how the hub client's warning starts
 
 
 class Repository:
@@ -73,17 +62,19 @@ class Repository:
         outage = None
         if not self._is_local:
             try:
-                self._ask_hub(self._config)
+                hub.ask(self.model, self._config, self.revision)
             except Exception as error:
                 # Even with every file cached, transformers asks the hub, and with no timeout.
                 outage, options["local_files_only"] = error, True
         try:
-            with _downloading():
+            with hub.downloading():
                 return loader.from_pretrained(
                     self.model, revision=self.revision, trust_remote_code=False, **options
                 )
         except Exception as error:  # the readers raise many kinds, and tokenizers a bare one
-            fault = None if self._is_local else self._fault(outage or error)
+            fault = (
+                None if self._is_local else hub.fault(outage or error, self._option, self.revision)
+            )
             if fault and outage and not isinstance(error, OSError):  # it may be no file's absence
                 fault = f"{error}\nIf a file is missing: {fault}"
             raise FocusError(f"Cannot load {self.model}: {fault or error}") from error
@@ -98,63 +89,17 @@ class Repository:
             cached = try_to_load_from_cache(self.model, name, revision=self.revision)
             if cached is not None and self.revision:
                 return Path(cached) if isinstance(cached, str) else None
-            self._ask_hub(name)
-            with _downloading():
+            hub.ask(self.model, name, self.revision)
+            with hub.downloading():
                 return Path(hf_hub_download(self.model, name, revision=self.revision))
         except hub_errors.RemoteEntryNotFoundError:
             return None
         except Exception as error:  # Xet, which serves the shards, has no kinds of its own
             if isinstance(cached, str):  # of the newest commit that was seen
                 return Path(cached)
-            fault = self._fault(error) or f"{error}. Check the network, and run this again."
+            fault = hub.fault(error, self._option, self.revision)
+            fault = fault or f"{error}. Check the network, and run this again."
             raise FocusError(f"Cannot download {name} of {self.model}: {fault}") from error
-
-    def _ask_hub(self, name: str) -> None:
-        """Fails at once, where a download would retry for minutes."""
-        url = hf_hub_url(self.model, name, revision=self.revision)
-        with suppress(hub_errors.RemoteEntryNotFoundError):  # the download records that
-            get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-
-    def _fault(self, error: BaseException) -> str | None:
-        """The cause and remedy of a failed download, which its callers may have wrapped."""
-        folder = f"or give {self._option} a folder."
-        token = "Correct HF_TOKEN, or run `hf auth login`."
-        match error:
-            case hub_errors.HfHubHTTPError(response=response) if (
-                response.status_code == 401 and "authorization" in response.request.headers
-            ):
-                return f"the hub refused the token. {token}"
-            case UnicodeEncodeError() if "authorization" in str(error):
-                return f"the token has a character that no token has. {token}"
-            case hub_errors.GatedRepoError():
-                return "it is gated. Accept its terms on the hub, then run `hf auth login`."
-            case hub_errors.RepositoryNotFoundError() | hub_errors.HFValidationError():
-                return (
-                    "it is neither a folder nor a model on the hub. Check the spelling, or run "
-                    "`hf auth login` if it is private."
-                )
-            case hub_errors.RevisionNotFoundError():
-                return f"the hub no longer has commit {self.revision}. Export again, {folder}"
-            case hub_errors.HfHubHTTPError(response=response) if response.status_code == 429:
-                return "the hub is limiting requests. Wait a few minutes, or run `hf auth login`."
-            case hub_errors.HfHubHTTPError(response=response):
-                answer = f"{response.status_code}, {error.server_message or response.reason_phrase}"
-                remedy = "Try later" if response.is_server_error else "Check your account's access"
-                return f"the hub answered {answer.rstrip('.')}. {remedy}, {folder}"
-            case hub_errors.OfflineModeIsEnabled():
-                return f"HF_HUB_OFFLINE forbids the network. Unset it, {folder}"
-            case httpx.TransportError():
-                return (
-                    f"the connection to the hub failed ({error}). Check the network and run this "
-                    f"again, {folder}"
-                )
-        # By its text, as Xet's errors have no errno.
-        if any(text in str(error) for text in (NO_ROOM, os.strerror(errno.ENOSPC))):
-            return (
-                f"the disk of {constants.HF_HUB_CACHE} is too full. Free some space, or set "
-                "HF_HUB_CACHE to a folder on another."
-            )
-        return self._fault(error.__cause__) if error.__cause__ else None
 
     def has_image_processor(self) -> bool:
         if self.file("preprocessor_config.json"):
@@ -222,25 +167,6 @@ class Repository:
     def json(self, path: Path) -> dict[str, Any]:
         with loading(path):
             return dict(json.loads(path.read_bytes()))
-
-
-@contextmanager
-def _downloading() -> Iterator[None]:
-    """Refuses a file that cannot fit, and keeps each attempt to resume one off the screen."""
-
-    def is_news(record: logging.LogRecord) -> bool:
-        return not record.getMessage().startswith("Error while downloading")
-
-    logger = logging.getLogger("huggingface_hub.file_download")
-    logger.addFilter(is_news)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", NO_ROOM)
-            # Some mounts always report none. If it is true, the first write fails.
-            warnings.filterwarnings("ignore", rf"{NO_ROOM}.* only has 0\.00 MB")
-            yield
-    finally:
-        logger.removeFilter(is_news)
 
 
 @contextmanager

@@ -25,6 +25,7 @@ class Lowering:
     precisions: tuple[Precision, ...]  # the first that passes verification is used
     backend: str  # what verifies the folder on this machine
     integers: Integers | None
+    decoder: bool
 
 
 def choose_lowering(
@@ -51,8 +52,8 @@ def choose_lowering(
         check_bf16()
     defaults = _defaults(target, decoder, overflows_fp16)
     if precision == "int8" or precision == "int4":
-        return Lowering(target, defaults[:1], backend, precision)
-    return Lowering(target, (precision,) if precision else defaults, backend, None)
+        return Lowering(target, defaults[:1], backend, precision, decoder)
+    return Lowering(target, (precision,) if precision else defaults, backend, None, decoder)
 
 
 def _cuda_backend() -> str:

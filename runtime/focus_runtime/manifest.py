@@ -135,10 +135,6 @@ class Quantization(Struct, frozen=True):
     left_out: int = 0  # and those that were too sensitive
     logit_error: float | None = None  # a decoder's, against the source model on the probe
 
-    @property
-    def bits(self) -> int:
-        return int(self.type.removeprefix("int"))
-
     def __str__(self) -> str:
         covered = f"{self.type} in {self.products} of {self.products + self.left_out} products"
         error = self.logit_error
@@ -172,6 +168,10 @@ class _Manifest(Struct, frozen=True, kw_only=True, tag_field="pipeline"):
     files: dict[FileName, FileRecord]
     builds: tuple[Build, ...] = ()
 
+    @property
+    def integer_bits(self) -> int | None:
+        return int(self.quantization.type.removeprefix("int")) if self.quantization else None
+
     def to_json(self) -> bytes:
         fields = msgspec.to_builtins(self) | {"sha256": ""}
         fields["sha256"] = hashlib.sha256(msgspec.json.encode(fields)).hexdigest()
@@ -192,6 +192,13 @@ class EncoderManifest(_Manifest, frozen=True, kw_only=True, tag="encoder"):
     @property
     def required_files(self) -> tuple[str, ...]:
         return *self.graphs, SELECTION, PROBE
+
+    @property
+    def layout_fits(self) -> bool:
+        layout, shapes = self.layout, self.shapes
+        if layout is None or not shapes.any_size:
+            return layout is None or layout.merge is None
+        return layout.tiles is None and layout.merge in (None, shapes.patches_per_side)
 
     @property
     def most_tiles(self) -> int:
@@ -251,6 +258,8 @@ def read_manifest(folder: Path) -> Manifest:
         raise FocusError(f"{path} is damaged: it has no checksum for {min(unlisted)}.")
     if any(len(build.stages) != len(manifest.graphs) for build in manifest.builds):
         raise FocusError(f"{path} is damaged: a build does not have one engine for each graph.")
+    if isinstance(manifest, EncoderManifest) and not manifest.layout_fits:
+        raise FocusError(f"{path} is damaged: its layout does not fit its shapes.")
     _check_seal(path)
     return manifest
 

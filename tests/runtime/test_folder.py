@@ -61,6 +61,7 @@ def test_a_changed_byte_is_found_after_an_earlier_load(copied):
         (lambda m: m["files"].update({"/etc/hosts": m["files"]["probe.npz"]}), "damaged"),
         (lambda m: m["files"].update({"..\\secret": m["files"]["probe.npz"]}), "damaged"),
         (lambda m: m["recipe"].update(ratio=0.5), "does not match its checksum"),
+        (lambda m: m["layout"].update(merge=2), "layout does not fit"),
         (lambda m: m["files"].pop("stage1.onnx"), "no checksum for stage1.onnx"),
     ],
 )
@@ -93,6 +94,12 @@ def test_every_file_that_is_cut_short_or_changed_by_a_byte_is_refused_or_harmles
             path.name == "manifest.json"
         )  # its last line end, or the key sha256
         path.write_bytes(whole)
+
+
+def test_a_folder_from_before_layouts_and_the_manifests_checksum(copied):
+    expected = load(folder := copied("llava"), "cpu").encode(picture())
+    edit_manifest(folder, lambda manifest: (manifest.pop("layout"), manifest.pop("sha256")))
+    assert np.array_equal(load(folder, "cpu").encode(picture()).embeddings, expected.embeddings)
 
 
 def test_a_manifest_saved_on_windows(copied):

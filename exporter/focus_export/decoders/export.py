@@ -199,7 +199,7 @@ def _write_inputs(
         log.info("Tracing the image tokenizer")
         save_graph(module.trace(), folder / IMAGE_TOKENIZER)
     log.info("Running the source model, a layer at a time")
-    bits = manifest.quantization.bits if manifest.quantization else None
+    bits = manifest.integer_bits
     case = make_case(source, open_prompter(Folder(folder, manifest)), module, bits)
     write_probe(folder, **case)
     return case
@@ -218,9 +218,8 @@ def _write_graphs(
         passes.set_precision(
             graph, half, _overflows(graph, manifest, case, folder) if measured else ()
         )
-    products = (
-        passes.integer_weights(graph, manifest.quantization.bits) if manifest.quantization else 0
-    )
+    bits = manifest.integer_bits
+    products = passes.integer_weights(graph, bits) if bits else 0
     if not half and manifest.target == "cpu":
         passes.narrow_weights(graph)
     log.info("Writing the weights")

@@ -104,7 +104,7 @@ def verify(
         module = family.image_tokenizer(source, *located(image.source, image_tokenizer))
     prompter = open_prompter(opened)
     log.info("Running the source model, a layer at a time")
-    bits = manifest.quantization.bits if manifest.quantization else None
+    bits = manifest.integer_bits
     cases = [make_case(source, prompter, module, bits, each) for each in pixels]
     cases = cases or [make_case(source, prompter, module, bits)]
     del module

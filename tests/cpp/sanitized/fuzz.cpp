@@ -2,6 +2,7 @@
 
 #include "formats/bundle.h"
 #include "pipelines/encoder.h"
+#include "pipelines/pieces.h"
 
 using namespace libfocus;
 
@@ -30,6 +31,8 @@ void read_as_manifest(const std::string& input) {
     const Tiling tiling(manifest, size);
     if (manifest.encoder) measure_tiles(*manifest.encoder, tiling.bytes(), tiling.grid);
     if (!stays_small(manifest, size)) continue;
+    if (const auto& encoder = manifest.encoder; encoder && encoder->layout)
+      lay_out(*encoder, measure_tiles(*encoder, tiling.bytes(), tiling.grid), "Why?");
     std::vector<uint8_t> frame(size.width * size.height * 3), pixels(tiling.bytes());
     tiling.cut({{frame.data(), size, size_t(size.width) * 3, nullptr}, true}, pixels.data(), 1);
   }
