@@ -1,5 +1,6 @@
 """Tiny checkpoints and their engine folders, made once, and machines with and without a GPU."""
 
+import gc
 import hashlib
 import importlib
 import importlib.util
@@ -27,6 +28,12 @@ from tests.support.fake_stage import DOUBLES
 from tests.support.pictures import picture
 
 SHARED = Path(__file__).parents[2] / "shared"
+
+
+def pytest_collection_finish():
+    """Walking torch's and transformers' own objects at each collection would slow the run."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -101,7 +108,7 @@ def models(once):
         "internvl": layouts.write_internvl,
         "internvl large": lambda out: layouts.write_internvl(out, like_6b=True),
         "internvl hf": layouts.write_internvl_hf,
-        "smolvlm": checkpoints.write_smolvlm,
+        "smolvlm": lambda out: checkpoints.add_smolvlm_tokenizer(checkpoints.write_smolvlm(out)),
     }
     return {name: once(name, write) for name, write in writers.items()}
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFilter
 
-from focus_calibration import auc_map, degradation
+from focus_calibration import degradation, heat_map
 from focus_calibration.coco import annotated_photos
 from focus_calibration.records import Recorder
 from focus_export.cli import main
@@ -223,9 +223,9 @@ def test_it_says_when_no_head_separates_and_maps_one_that_does(from_records, exp
     assert "No head separates" in caplog.text
     degraded[:, 2, :16] += 3
     assert "No head" not in run(degraded.astype(np.float16).reshape(60, 3, 2, 16))[2]
-    drawn, margin, side = Image.open("a.bundle.auc.png"), auc_map.MARGIN, auc_map.SIDE
-    assert drawn.getpixel((margin + side // 4, margin + 5 * side // 6)) == auc_map.HIGH
-    assert drawn.getpixel((margin, margin + 5 * side // 6)) == auc_map.CHOSEN
+    drawn, margin, side = Image.open("a.bundle.auc.png"), heat_map.MARGIN, heat_map.SIDE
+    assert drawn.getpixel((margin + side // 4, margin + 5 * side // 6)) == heat_map.HIGH
+    assert drawn.getpixel((margin, margin + 5 * side // 6)) == heat_map.CHOSEN
     assert min(drawn.getpixel((margin + side // 4, margin + side // 6))) > 128
 
 

@@ -123,7 +123,8 @@ def test_a_prompt_that_spells_a_special_token_stays_text(models):
 
 
 def test_describe_refuses_what_it_cannot_do(run, exported):
-    assert "has no tokenizer" in run("describe", exported("smolvlm"), "a.png")[2]
+    bare = checkpoints.write_smolvlm(Path("bare"))
+    assert "has no tokenizer" in run("describe", exported("smolvlm"), "a.png", "--model", bare)[2]
     assert "holds 4096" in run("describe", exported("llava"), "a.png", "--prompt", "x" * 5000)[2]
 
 

@@ -38,20 +38,11 @@ def tokens(engine, tokenizer, result, question):
     return ids, np.concatenate(positions, axis=1)
 
 
-@pytest.fixture(scope="session")
-def smolvlm(once):
-    return once(
-        "smolvlm with a tokenizer",
-        lambda out: checkpoints.add_smolvlm_tokenizer(checkpoints.write_smolvlm(out)),
-    )
-
-
 @pytest.mark.parametrize(
     "name", ["llava", "qwen2.5-vl", "internvl hf", "smolvlm", "smolvlm one tile"]
 )
-def test_it_equals_the_processor_token_for_token(exported, smolvlm, name):
-    options = {"model": str(smolvlm)} if "smol" in name else {}
-    options |= {"max_tiles": 1} if "one" in name else {}
+def test_it_equals_the_processor_token_for_token(exported, name):
+    options = {"max_tiles": 1} if "one" in name else {}
     engine = load(folder := exported(name.removesuffix(" one tile"), **options))
     language = LanguageModel(open_folder(folder))
     processor = language.prompts.processor

@@ -1,5 +1,6 @@
 """How AMBER reads a description: NLTK finds its nouns, and spaCy says which words are alike."""
 
+import textwrap
 from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
@@ -50,7 +51,8 @@ class Language:
             )
             self._vector = cache(spacy.load(VECTORS, exclude=parts))
         except (ImportError, LookupError, OSError) as error:
-            raise UnavailableError(REMEDY) from error
+            cause = textwrap.shorten(str(error).replace("*", ""), 160)
+            raise UnavailableError(f"{REMEDY}\nThe cause: {cause}") from error
         self._similarity = cache(self._measure)
 
     def nouns(self, text: str) -> Iterator[tuple[str, Span]]:
