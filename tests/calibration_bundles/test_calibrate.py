@@ -224,7 +224,7 @@ def test_it_says_when_no_head_separates_and_maps_one_that_does(from_records, exp
     degraded[:, 2, :16] += 3
     assert "No head" not in run(degraded.astype(np.float16).reshape(60, 3, 2, 16))[2]
     drawn, margin, side = Image.open("a.bundle.auc.png"), heat_map.MARGIN, heat_map.SIDE
-    assert drawn.getpixel((margin + side // 4, margin + 5 * side // 6)) == heat_map.HIGH
+    assert drawn.getpixel((margin + side // 4, margin + 5 * side // 6)) == heat_map.BLUE
     assert drawn.getpixel((margin, margin + 5 * side // 6)) == heat_map.CHOSEN
     assert min(drawn.getpixel((margin + side // 4, margin + side // 6))) > 128
 
