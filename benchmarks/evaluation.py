@@ -10,13 +10,14 @@ import torch
 from benchmarks.common import export, parser, row
 from benchmarks.contenders import Torch
 from focus_calibration.coco import read_annotations
+from focus_calibration.evaluation.encoder_answerer import BATCH
 from focus_calibration.evaluation.evaluate import evaluate
 from focus_calibration.evaluation.examiner import YES_NO_TOKENS
 from focus_calibration.scoring.benchmark import Benchmark
 from focus_calibration.scoring.chair import Chair
 from focus_calibration.scoring.pope import Pope
 from focus_calibration.scoring.pope_questions import SPLITS, make_questions
-from focus_export.answerers import BATCH, EngineAnswerer
+from focus_export.answerers import EngineAnswerer
 from focus_export.language_model import LanguageModel
 from focus_runtime import load
 from focus_runtime.folder import open_folder

@@ -6,7 +6,6 @@ import torch
 from PIL import Image
 
 from focus_calibration.evaluation.encoder_answerer import (
-    BATCH,
     EncoderAnswerer,
     MaskingAnswerer,
     Seen,
@@ -18,8 +17,6 @@ from focus_runtime import Encoder
 from focus_runtime.manifest import EncoderManifest, Recipe
 from focus_runtime.masking import Masking
 from focus_runtime.preprocessing import Tiles
-
-__all__ = ["BATCH", "EngineAnswerer", "VariantAnswerer"]
 
 
 class EngineAnswerer(MaskingAnswerer):

@@ -75,7 +75,12 @@ def check_replaceable(out: Path) -> None:
     try:
         manifest = read_manifest(out)
         ours = {MANIFEST, *manifest.files, *leftovers(out, manifest)}
-    except FocusError:
+    except FocusError as error:
+        if (out / MANIFEST).exists():
+            raise FocusError(
+                f"{out} has a {MANIFEST} that this release cannot read, so it was left as it is. "
+                "Remove the folder, or give --out a new one."
+            ) from error
         ours = set()
     if others := sorted(entry.name for entry in out.iterdir() if entry.name not in ours):
         raise FocusError(

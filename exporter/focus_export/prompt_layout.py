@@ -8,6 +8,7 @@ from typing import Any
 from focus_export.checkpoint import Checkpoint
 from focus_export.families.conversation import Conversation
 from focus_export.prompts import NoTemplateError, Prompts, load_processor
+from focus_export.repository import loading
 from focus_export.samples import scene
 from focus_export.templates import STAND_IN
 from focus_runtime import FocusError
@@ -31,11 +32,14 @@ def prompt_layout(
     merge = shapes.patches_per_side if shapes.any_size else None
     try:
         try:
-            prompts = Prompts(load_processor(checkpoint, image_processor))
+            processor = load_processor(checkpoint, image_processor)
         except NoTemplateError:
+            if not checkpoint.layout.has_usual_conversation:
+                raise
             return _published(conversation, merge)
-        layout = _from_template(conversation, prompts, merge)
-        _check(layout, prompts, preprocessing, shapes)
+        with loading("its processor"):
+            layout = _from_template(conversation, prompts := Prompts(processor), merge)
+            _check(layout, prompts, preprocessing, shapes)
         return layout
     except FocusError as error:
         log.warning("The folder will have no prompt layout. %s", error)
@@ -78,7 +82,7 @@ def _cut(
     opening, image, rest = template.partition(conversation.image_token)
     if not image or STAND_IN not in rest:
         raise FocusError(
-            f"Its chat template has no {conversation.image_token} before the question."
+            f"the chat template has no {conversation.image_token} before the question."
         )
     between, after = (conversation.end + rest).split(STAND_IN)
     start = max((between.rfind(x) + len(x) for x in added if x in between), default=0)
@@ -109,4 +113,4 @@ def _check(
     )
     ours = prompts.processor.tokenizer.encode(text, add_special_tokens=layout.add_start)
     if ours != prompts.ids(scene(), tiles.grid, QUESTION):
-        raise FocusError("Its processor marks an image otherwise than its family does.")
+        raise FocusError("it marks an image otherwise than its family does.")

@@ -1,11 +1,11 @@
 """The manifest's prompt layout, against each family's own processor."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
 import torch
-import transformers
 
 from focus_export.export import export
 from focus_export.language_model import LanguageModel
@@ -85,13 +85,21 @@ def test_a_checkpoint_with_no_template_gets_the_published_one(exported, name, te
     assert ["Why" in piece.text for piece in rest] == [not piece.markup for piece in rest]
 
 
-def test_a_layout_that_is_not_the_processors_is_left_out(models, tmp_path, no_gpu, caplog):
-    model = shutil.copytree(models["llava"], tmp_path / "model")
-    processor = transformers.AutoProcessor.from_pretrained(model)
-    processor.num_additional_image_tokens = 0
-    processor.save_pretrained(model)
-    export("llava", tmp_path / "engine", model=str(model), verify=False, **checkpoints.TINY_LAYERS)
+@pytest.mark.parametrize(
+    ("name", "file", "change"),
+    [
+        ("llava", "processor_config.json", {"num_additional_image_tokens": 0}),
+        ("llava", "processor_config.json", {"patch_size": None}),
+        ("internvl", "config.json", {"template": "phi3-chat"}),
+    ],
+)
+def test_a_layout_that_may_be_wrong_is_left_out(
+    models, tmp_path, no_gpu, caplog, name, file, change
+):
+    model = shutil.copytree(models[name], tmp_path / "model")
+    checkpoints.write_json(model / file, json.loads((model / file).read_text()) | change)
+    export(name, tmp_path / "engine", model=str(model), verify=False, **checkpoints.TINY_LAYERS)
     engine = load(tmp_path / "engine")
-    assert "marks an image otherwise" in caplog.text
+    assert "will have no prompt layout" in caplog.text
     with pytest.raises(FocusError, match="no prompt layout"):
         engine.pieces(engine.encode(picture()), QUESTION)

@@ -143,6 +143,13 @@ def test_the_cache_need_not_be_writable(exported, empty_cache):
     assert load(folder, "cpu").encode(picture()).keep.any()
 
 
+def test_publishing_spares_a_folder_whose_manifest_it_cannot_read(tmp_path):
+    (tmp_path / "manifest.json").write_text("{}")
+    with pytest.raises(FocusError, match="Remove the folder"), publishing(tmp_path):
+        pass
+    assert (tmp_path / "manifest.json").read_text() == "{}"
+
+
 def test_publishing_replaces_only_when_complete(copied):
     folder = copied("llava")
     with pytest.raises(KeyboardInterrupt), publishing(folder) as partial:

@@ -29,6 +29,11 @@ class Layout:
         self.family, self.repository = family, repository
         self.config = self.read_config()
 
+    @property
+    def has_usual_conversation(self) -> bool:
+        """Whether the family's published one suits this checkpoint, should it have no template."""
+        return True
+
     def read_config(self) -> Any:
         return self.repository.pretrained(AutoConfig)
 

@@ -69,6 +69,10 @@ class OriginalInternVl(Layout):
     def given(self) -> Settings:
         return self.settings(Settings)
 
+    @property
+    def has_usual_conversation(self) -> bool:
+        return self.repository.settings.get("template") in (None, "internvl2_5")
+
     def read_config(self) -> Any:
         given, tower = self.given, self.given.vision_config
         unlike = {
