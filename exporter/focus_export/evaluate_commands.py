@@ -1,7 +1,6 @@
 """`focus-export evaluate` and `tune`. Only a local language model needs torch."""
 
 import argparse
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,13 +47,15 @@ def evaluate(arguments: argparse.Namespace) -> int:
 def tune(arguments: argparse.Namespace) -> int:
     folder = _open(arguments)
     tuner = Tuner(
-        arguments.images, arguments.annotations, arguments.out, **_given(arguments, TUNING)
+        arguments.images, arguments.annotations, arguments.out, **commands.given(arguments, TUNING)
     )
     if isinstance(folder.manifest, EncoderManifest):
         result = tuner.run(_tunable_encoder(folder, arguments))
     else:
         engine = load(folder, arguments.backend, arguments.bundle)
-        result = tuner.run(tunable_decoder(tuner, engine, **_given(arguments, FOR_DECODERS)))
+        result = tuner.run(
+            tunable_decoder(tuner, engine, **commands.given(arguments, FOR_DECODERS))
+        )
     use = (
         "Export with it as --bundle."
         if isinstance(folder.manifest, EncoderManifest)
@@ -64,22 +65,17 @@ def tune(arguments: argparse.Namespace) -> int:
     return 0 if result.bundle else 1
 
 
-def _given(arguments: argparse.Namespace, names: Sequence[str]) -> dict[str, Any]:
-    values = {name: getattr(arguments, name, None) for name in names}
-    return {name: x for name, x in values.items() if x is not None and x is not False}
-
-
 def _open(arguments: argparse.Namespace) -> Folder[Any]:
     folder = open_folder(arguments.folder)
     manifest = folder.manifest
     is_decoder = isinstance(manifest, DecoderManifest)
-    if stray := _given(arguments, FOR_ENCODERS if is_decoder else FOR_DECODERS):
+    if stray := commands.given(arguments, FOR_ENCODERS if is_decoder else FOR_DECODERS):
         kind = "an encoder" if is_decoder else "a decoder"
         raise FocusError(
             f"--{min(stray).replace('_', '-')} is for {kind}, and {folder.path} is not one."
         )
     if is_decoder:
-        Settings(**_given(arguments, SAMPLING)).check_fits(manifest)
+        Settings(**commands.given(arguments, SAMPLING)).check_fits(manifest)
         if manifest.image_tokenizer is None:
             raise FocusError(f"{manifest.family} reads no images, which the benchmarks ask about.")
     return folder
@@ -104,7 +100,7 @@ def _encoder(
         )
     if arguments.endpoint is not None:
         return _served(folder, arguments)
-    if stray := _given(arguments, serving.NAMES):
+    if stray := commands.given(arguments, serving.NAMES):
         raise FocusError(f"--{min(stray).replace('_', '-')} is for a server. Give --endpoint too.")
     from focus_export.answerers import EngineAnswerer
     from focus_export.language_model import LanguageModel
@@ -140,7 +136,7 @@ def _decoder(
     engine: Decoder = load(folder, arguments.backend, arguments.bundle)
     assert engine.uvc is not None
     uvc = Uvc(check_strength(arguments.strength or engine.uvc.strength), engine.uvc.scales)
-    return DecoderAnswerer(engine, **_given(arguments, SAMPLING)), uvc
+    return DecoderAnswerer(engine, **commands.given(arguments, SAMPLING)), uvc
 
 
 def _tunable_encoder(
@@ -150,7 +146,7 @@ def _tunable_encoder(
     from focus_export.language_model import LanguageModel
 
     manifest, language = folder.manifest, LanguageModel(folder, arguments.model)
-    choices = _given(arguments, CHOICES)
+    choices = commands.given(arguments, CHOICES)
     recipes = candidates.recipes(
         _recipe(folder, arguments.bundle), language.checkpoint.geometry.live_depth, **choices
     )

@@ -110,7 +110,7 @@ def generate(arguments: argparse.Namespace) -> None:
 
 
 def _decode(arguments: argparse.Namespace, folder: Folder[DecoderManifest]) -> dict[str, Any]:
-    options = _given(arguments, SAMPLING)
+    options = commands.given(arguments, SAMPLING)
     Settings(**options).check_fits(folder.manifest)  # a mistake is refused before the weights load
     image = read_image(arguments.image) if arguments.image else None
     engine = load(folder, arguments.backend, arguments.bundle)
@@ -141,10 +141,6 @@ def _ask_server(arguments: argparse.Namespace, folder: Folder[EncoderManifest]) 
     return {"backend": engine.backend.description, "model": endpoint.model, **vars(answer)}
 
 
-def _given(arguments: argparse.Namespace, names: Sequence[str]) -> dict[str, Any]:
-    return {name: x for name in names if (x := getattr(arguments, name)) is not None}
-
-
 def _refuse_stray(
     arguments: argparse.Namespace,
     folder: Folder[Any],
@@ -152,7 +148,7 @@ def _refuse_stray(
     for_decoders: Sequence[str],
 ) -> None:
     is_decoder = isinstance(folder.manifest, DecoderManifest)
-    if stray := _given(arguments, for_encoders if is_decoder else for_decoders):
+    if stray := commands.given(arguments, for_encoders if is_decoder else for_decoders):
         kind = "an encoder's" if is_decoder else "a decoder's"
         raise FocusError(f"`{min(stray)}` is {kind} option, and {folder.path} is not one.")
 
@@ -165,7 +161,7 @@ def bench(arguments: argparse.Namespace) -> int:
         lambda: load(folder, arguments.backend, arguments.bundle),
         with_folders_listed(arguments.images),
         **{name: given[name] for name in ("save", "baseline", "runs", "tolerance")},
-        **_given(arguments, (*commands.MASKING, *decoding)),
+        **commands.given(arguments, (*commands.MASKING, *decoding)),
     )
     data = asdict(report)
     if comparison:
@@ -201,7 +197,7 @@ def add_generate_options(command: argparse.ArgumentParser) -> None:
     encoder = command.add_argument_group("for an encoder")
     serving.add_endpoint(encoder)
     commands.add_masking(encoder)
-    command.set_defaults(length=LENGTH, invert=None)
+    command.set_defaults(length=LENGTH)
 
 
 def add_bench_options(command: argparse.ArgumentParser) -> None:
@@ -220,7 +216,6 @@ def add_bench_options(command: argparse.ArgumentParser) -> None:
     add("--prompt", metavar="TEXT")
     add_length(add)
     add_decoding(add)
-    command.set_defaults(invert=None)  # only what is given
 
 
 def add_length(add: Callable[..., object]) -> None:

@@ -62,12 +62,18 @@ def add_masking(parser: Any) -> None:
     """The options of one call, which `masking_options` reads."""
     add_selection(parser)
     add = parser.add_argument
-    add("--invert", action="store_true", help="hide the selected tokens, and keep the others")
+    about = "hide the selected tokens, and keep the others"
+    add("--invert", action="store_true", default=None, help=about)
     add("--logit-shift", type=float, metavar="X", help="add this to hidden tokens' logits instead")
 
 
 def masking_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in MASKING}
+    return given(arguments, MASKING)
+
+
+def given(arguments: argparse.Namespace, names: Sequence[str]) -> dict[str, Any]:
+    """Those of the options that the user gave. The others are None, or not this command's."""
+    return {name: x for name in names if (x := getattr(arguments, name, None)) is not None}
 
 
 def add_pace(add: Callable[..., object]) -> None:

@@ -295,3 +295,13 @@ def test_the_manuals_commands_run(command, evaluating, exported, server):
         run = main if program == "focus-run" else exporter.main
         assert command(run, *arguments, f"--backend={BACKEND}")[0] == 0
     assert len(lines) == 2 and server.bodies[-1]["stop"] == ["."]
+
+
+def test_ratio_0_asks_with_the_unmodified_embeddings(generate, server):
+    assert [generate(option)[0] for option in ("--ratio=0", "--strategy=none", "--ratio=0.9")] == [
+        0,
+        0,
+        0,
+    ]
+    unmodified, none, masked = server.bodies
+    assert unmodified == none != masked
